@@ -1,0 +1,1 @@
+"""TD3 and its relatives as TorchRL components."""
