@@ -1,0 +1,1 @@
+"""The training loop and what surrounds it: run folders, checkpoints, logging and reports."""
