@@ -48,7 +48,7 @@ def write_tree(path: Path, kind: str, tree: Any) -> None:
     header = f"modularl-td3 {kind} {FORMAT_VERSION}\n{json.dumps(_encode(tree, tensors))}\n"
     checksum = 0
     with atomic_write(path) as file:
-        for chunk in itertools.chain([header.encode()], *map(_chunks, tensors)):
+        for chunk in itertools.chain([memoryview(header.encode())], *map(_chunks, tensors)):
             file.write(chunk)
             checksum = zlib.crc32(chunk, checksum)
         file.write(checksum.to_bytes(CHECKSUM_BYTES, "little"))
