@@ -1,0 +1,178 @@
+"""The replay buffer behind every memory: cheap to write to, and cheap to save when half empty."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+from torchrl.data.replay_buffers import (
+    LazyTensorStorage,
+    RandomSampler,
+    RoundRobinWriter,
+    Sampler,
+    TensorDictReplayBuffer,
+)
+
+from modularl_td3.errors import InputError
+from modularl_td3.replay.checks import require_count, require_room
+from modularl_td3.replay.columns import Columns, Key, columns_of, nest, time_major, unnest
+
+
+class RingBuffer(TensorDictReplayBuffer):
+    """A `TensorDictReplayBuffer` of flat rows, in which the newest overwrite the oldest.
+
+    It keeps the keys of its first batch and adds none of its own. Writing is a slice copy per key,
+    with no host read.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        *,
+        device: torch.device | str = "cpu",
+        sampler: Sampler | None = None,
+        batch_size: int | None = None,
+    ) -> None:
+        require_count("capacity", capacity)
+        super().__init__(
+            # `compilable` keeps the counters as plain ints, without inter-process locks.
+            storage=LazyTensorStorage(capacity, device=device, compilable=True),
+            writer=RoundRobinWriter(compilable=True),
+            sampler=sampler,
+            batch_size=batch_size,
+        )
+        self._columns: Columns = {}
+
+    def allocate(self, example: Columns) -> None:
+        """Reserve rows like `example`. The system backs their pages only once they are written."""
+        storage = self.storage
+        capacity, device = storage.max_size, storage.device
+        require_room(capacity * row_bytes(example), device, what=f"A buffer of {capacity:,} rows")
+        self._columns = {
+            key: torch.empty(capacity, *like.shape, dtype=like.dtype, device=device)
+            for key, like in example.items()
+        }
+        storage._storage = TensorDict(self._columns, batch_size=[capacity], device=device)
+        storage.initialized = True
+        self._announce(0, 0)  # lets the sampler see the storage's size and device
+
+    def extend(self, batch: TensorDictBase) -> Tensor:
+        """Store an [env, time] or flat batch, oldest step first, and return the slots it took."""
+        return self._slots(*self.append(time_major(columns_of(batch, self._keys()))))
+
+    def add(self, transition: TensorDictBase) -> Tensor:
+        """Store one unbatched transition."""
+        return self.extend(transition.unsqueeze(0)).squeeze(0)
+
+    def append(self, rows: Columns) -> tuple[int, int]:
+        """Store [row, ...] columns. Return the first slot written and the number of slots."""
+        storage, writer = self.storage, self.writer
+        total = len(next(iter(rows.values()), ()))
+        if not total:
+            return writer._cursor, 0
+        if not self._columns:
+            self.allocate({key: value[0] for key, value in rows.items()})
+        self._check(rows)
+
+        capacity = storage.max_size
+        count = min(total, capacity)
+        skipped = total - count  # these would be overwritten by the same call
+        with self._replay_lock, torch.no_grad():
+            start = (writer._cursor + skipped) % capacity
+            before_wrap = min(count, capacity - start)
+            for key, column in self._columns.items():
+                value = rows[key]
+                if before_wrap < total:
+                    column[: count - before_wrap].copy_(value[skipped + before_wrap :])
+                    value = value[skipped : skipped + before_wrap]
+                column[start : start + before_wrap].copy_(value)
+            writer._cursor = (start + count) % capacity
+            writer._write_count += total
+            storage._len = min(storage._len + total, capacity)
+            self._announce(start, count)
+        self._notify_replay_state_change()
+        return start, count
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state. Its rows are the filled ones only, and share memory with the buffer."""
+        rows = {key: _head(column, len(self)) for key, column in self._columns.items()}
+        return {
+            "capacity": self.storage.max_size,
+            "rows": nest(rows),
+            "writer": self.writer.state_dict(),
+            "sampler": self.sampler.state_dict(),
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restore a state in place, so that compiled steps keep pointing at the right memory."""
+        if state_dict["capacity"] != self.storage.max_size:
+            raise InputError(
+                f"The saved buffer has capacity {state_dict['capacity']:,}, but this one has "
+                f"{self.storage.max_size:,}. Build it with the saved size."
+            )
+        rows = unnest(state_dict["rows"])
+        if rows and self._columns:
+            if changed := rows.keys() ^ self._columns.keys():
+                raise InputError(
+                    f"The saved buffer and this one differ in {sorted(map(str, changed))}. "
+                    "Build it with the saved environment and n_steps."
+                )
+            self._check(rows)
+        self.empty()
+        self.append(rows)
+        self.writer.load_state_dict(state_dict["writer"])
+        self.sampler.load_state_dict(state_dict["sampler"])
+
+    def dumps(self, path: str | Path) -> None:
+        Path(path).mkdir(parents=True, exist_ok=True)
+        torch.save(self.state_dict(), Path(path) / "buffer.pt")
+
+    def loads(self, path: str | Path) -> None:
+        self.load_state_dict(torch.load(Path(path) / "buffer.pt", "cpu", weights_only=True))
+
+    def _keys(self) -> Iterable[Key] | None:
+        """Return the stored keys, or None until the first batch has decided them."""
+        return self._columns.keys() or None
+
+    def _check(self, rows: Columns) -> None:
+        # `copy_` would broadcast a wrong shape without a word.
+        for key, column in self._columns.items():
+            if rows[key].shape[1:] != column.shape[1:]:
+                raise InputError(
+                    f"{key!r} has shape {list(rows[key].shape[1:])} per transition, but the buffer "
+                    f"holds {list(column.shape[1:])}. Reshape it."
+                )
+
+    def _slots(self, start: int, count: int) -> Tensor:
+        slots = torch.arange(start, start + count, device=self.storage.device)
+        return slots % self.storage.max_size
+
+    def _announce(self, start: int, count: int) -> None:
+        self.storage._bump_mutation_revision()
+        if type(self.sampler) is not RandomSampler:
+            slots = self._slots(start, count)
+            self.mark_update(slots)
+            self.sampler.extend(slots)
+
+
+class RecentMemory(RingBuffer):
+    """The newest `capacity` transitions over all envs, to learn from beside a main buffer.
+
+    >>> memory = RecentMemory(4)
+    >>> step = torch.tensor([[0, 1, 2], [10, 11, 12]])  # [env, time]
+    >>> _ = memory.extend(TensorDict(step=step, batch_size=[2, 3]))
+    >>> sorted(memory[:]["step"].tolist())
+    [1, 2, 11, 12]
+    """
+
+
+def row_bytes(example: Columns) -> int:
+    return sum(value.nbytes for value in example.values())
+
+
+def _head(column: Tensor, count: int) -> Tensor:
+    # `torch.save` writes all the memory behind a slice. Through DLPack, the same bytes come back
+    # as a tensor whose storage ends where its rows do.
+    return torch.from_dlpack(column[:count]) if count else column[:0].clone()
