@@ -29,11 +29,11 @@ class Ant(Locomotion):
 
     def observe(self) -> Tensor:
         forces = self.sim.cfrc_ext[:, TORSO:].clamp(-1, 1)
-        return torch.cat([self.pose(), self.sim.qvel, forces.flatten(1)], -1)
+        return torch.cat([self.pose, self.sim.qvel, forces.flatten(1)], -1)
 
     def simulate(self, action: Tensor) -> tuple[Tensor, Tensor]:
         speed = self.move(action)
         height = self.sim.qpos[:, 2:3]
         healthy = (height >= 0.2) & (height <= 1)
-        contact_cost = 5e-4 * squared_norm(self.sim.cfrc_ext.clamp(-1, 1))
+        contact_cost = 5e-4 * squared_norm(self.sim.cfrc_ext.flatten(1).clamp(-1, 1))
         return speed + healthy - 0.5 * squared_norm(action) - contact_cost, ~healthy

@@ -1,6 +1,6 @@
 """What can go wrong in a world, as bits beside those that MuJoCo Warp sets itself."""
 
-import torch
+import warp as wp
 from mujoco_warp import OverflowType
 from torch import Tensor
 
@@ -25,24 +25,38 @@ REPORTS = {
 }
 
 
-def flag_bad_numbers(faults: Tensor, *, state: Tensor, action: Tensor) -> None:
-    """Add to `faults` ([N], int32) without reading the host. A NaN fails both comparisons."""
-    sound_state = state.abs().amax(-1) < EXPLODED
-    sound_action = action.abs().amax(-1) < torch.inf
-    torch.where(sound_state, faults, faults | DIVERGED, out=faults)
-    torch.where(sound_action, faults, faults | BAD_ACTION, out=faults)
+@wp.func
+def has_exploded(value: float) -> bool:
+    return wp.isnan(value) or wp.abs(value) > EXPLODED
 
 
-def is_faulty(faults: Tensor) -> Tensor:
-    """Tell which worlds' steps cannot be trusted."""
-    return (faults & ~HARMLESS).bool()
+@wp.kernel(enable_backward=False)
+def inspect_worlds(
+    qpos: wp.array2d[float],
+    qvel: wp.array2d[float],
+    ctrl: wp.array2d[float],
+    faults: wp.array[int],
+    faulty: wp.array[bool],
+) -> None:
+    """Add bad numbers to each world's `faults`, and sum up in `faulty` whether any matters."""
+    world = wp.tid()
+    bits = faults[world]
+    for i in range(qpos.shape[1]):
+        if has_exploded(qpos[world, i]):
+            bits |= DIVERGED
+    for i in range(qvel.shape[1]):
+        if has_exploded(qvel[world, i]):
+            bits |= DIVERGED
+    for i in range(ctrl.shape[1]):
+        if not wp.isfinite(ctrl[world, i]):
+            bits |= BAD_ACTION
+    faults[world] = bits
+    faulty[world] = (bits & ~HARMLESS) != 0
 
 
 def raise_on_faults(faults: Tensor, task: str) -> None:
-    """Read the flags on the host, and name the first cause."""
+    """Read the bits on the host, and name the first cause."""
     faults = faults.cpu()
-    if not is_faulty(faults).any():
-        return
     for bits, report in REPORTS.items():
         if worlds := (faults & bits).nonzero().flatten().tolist():
             raise RunError(

@@ -19,7 +19,7 @@ class HalfCheetah(Locomotion):
         return self.reset_noise * draws.normal(self.sim.model.nv)
 
     def observe(self) -> Tensor:
-        return torch.cat([self.pose(), self.sim.qvel], -1)
+        return torch.cat([self.pose, self.sim.qvel], -1)
 
     def simulate(self, action: Tensor) -> tuple[Tensor, Tensor]:
         reward = self.move(action) - 0.1 * squared_norm(action)

@@ -29,7 +29,7 @@ class Humanoid(Locomotion):
     def observe(self) -> Tensor:
         sim = self.sim
         parts = [
-            self.pose(),
+            self.pose,
             sim.qvel,
             sim.cinert[:, 1:],  # body 0 is the world
             sim.cvel[:, 1:],
@@ -42,6 +42,6 @@ class Humanoid(Locomotion):
         speed = self.move(action)
         height = self.sim.qpos[:, 2:3]
         healthy = (height > 1) & (height < 2)
-        contact_cost = (5e-7 * squared_norm(self.sim.cfrc_ext)).clamp(max=10)
+        contact_cost = (5e-7 * squared_norm(self.sim.cfrc_ext.flatten(1))).clamp(max=10)
         reward = 1.25 * speed + 5 * healthy - 0.1 * squared_norm(action) - contact_cost
         return reward, ~healthy

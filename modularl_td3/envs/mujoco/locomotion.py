@@ -19,29 +19,28 @@ class Locomotion(MujocoTask):
 
     def __init__(self, *, num_envs: int = 1, device: torch.device | str = "cpu") -> None:
         super().__init__(num_envs=num_envs, device=device)
+        self.pose = self.sim.qpos[:, self.floor_axes :]  # live views, as `sim.qpos` is
+        self._place = self.sim.qpos[:, : self.floor_axes]
+        self._root_x = self.sim.qpos[:, :1]
         # How far `forward_position` was ahead of the root when the last step or reset ended.
         self._lead = self.sim.qpos.new_zeros(num_envs, 1)
 
     def forward_position(self) -> Tensor:
         """Return the [N, 1] x coordinate whose speed is rewarded."""
-        return self.sim.qpos[:, :1]
-
-    def pose(self) -> Tensor:
-        """Return qpos without the place on the floor."""
-        return self.sim.qpos[:, self.floor_axes :]
+        return self._root_x
 
     def move(self, action: Tensor) -> Tensor:
         """Step the simulator, and return the [N, 1] mean forward speed during the step."""
-        self.sim.qpos[:, : self.floor_axes].zero_()
+        self._place.zero_()
         self.sim.step(action)
         position = self.forward_position()
         speed = (position - self._lead) / self.sim.dt
-        torch.sub(position, self.sim.qpos[:, :1], out=self._lead)
+        torch.sub(position, self._root_x, out=self._lead)
         return speed
 
     def start_from(self, mask: Tensor, qpos: Tensor, qvel: Tensor) -> None:
         super().start_from(mask, qpos, qvel)
-        lead = self.forward_position() - self.sim.qpos[:, :1]
+        lead = self.forward_position() - self._root_x
         torch.where(mask, lead, self._lead, out=self._lead)
 
     def _state(self) -> dict[str, Tensor]:
@@ -49,5 +48,5 @@ class Locomotion(MujocoTask):
 
 
 def squared_norm(values: Tensor) -> Tensor:
-    """Sum the squares of each world's values: [N, ...] -> [N, 1]."""
-    return values.flatten(1).square().sum(-1, keepdim=True)
+    """Sum the squares of each world's values: [N, size] -> [N, 1]."""
+    return (values * values).sum(-1, keepdim=True)

@@ -10,6 +10,7 @@ import torch
 import warp as wp
 from torch import Tensor
 
+from modularl_td3.envs.mujoco.faults import inspect_worlds
 from modularl_td3.envs.mujoco.runtime import Graph, announcing_first_build, warp_device
 
 
@@ -20,6 +21,8 @@ def load_model(xml_file: str) -> mujoco.MjModel:
         warnings.filterwarnings("ignore", message=".*settotalmass")  # in half_cheetah.xml
         model = mujoco.MjSpec.from_file(str(path)).compile()
     model.opt.solver = mujoco.mjtSolver.mjSOL_NEWTON  # humanoid.xml asks for PGS; Warp has none
+    if not (model.dof_frictionloss.any() or model.tendon_frictionloss.any()):
+        model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_FRICTIONLOSS  # saves an idle kernel
     return model
 
 
@@ -57,6 +60,7 @@ class Simulator:
             self._data = data = mjw.make_data(
                 self.model, nworld=num_worlds, nconmax=max_contacts, njmax=max_constraints
             )
+            self._faulty = wp.zeros(num_worlds, dtype=bool)
             self._step = Graph(self._record_step, where)
             self._refresh = Graph(self._record_refresh, where) if body_quantities else None
             wp.synchronize_device(where)  # the set-up ran on Warp's stream; torch's takes over
@@ -65,7 +69,8 @@ class Simulator:
         self.qvel: Tensor = wp.to_torch(data.qvel)  # [N, nv]
         self.warmstart: Tensor = wp.to_torch(data.qacc_warmstart)  # [N, nv]
         self.ctrl: Tensor = wp.to_torch(data.ctrl)  # [N, nu]
-        self.faults: Tensor = wp.to_torch(data.overflow)  # [N] sticky mjw.OverflowType bits
+        self.faults: Tensor = wp.to_torch(data.overflow)  # [N] sticky bits, see faults.py
+        self.faulty: Tensor = wp.to_torch(self._faulty).unsqueeze(-1)  # [N, 1] as of the last step
         # Meaningful only with `body_quantities`:
         self.xpos: Tensor = wp.to_torch(data.xpos)  # [N, bodies, 3]
         self.xipos: Tensor = wp.to_torch(data.xipos)  # [N, bodies, 3]
@@ -91,10 +96,13 @@ class Simulator:
             self._refresh()
 
     def _record_step(self) -> None:
+        data = self._data
         for _ in range(self._frame_skip):
-            mjw.step(self._model, self._data)
+            mjw.step(self._model, data)
         if self._body_quantities:
-            mjw.rne_postconstraint(self._model, self._data)  # fills cfrc_ext
+            mjw.rne_postconstraint(self._model, data)  # fills cfrc_ext
+        arrays = [data.qpos, data.qvel, data.ctrl, data.overflow, self._faulty]
+        wp.launch(inspect_worlds, dim=data.nworld, inputs=arrays)
 
     def _record_refresh(self) -> None:
         """What the tasks read of mj_resetData and mj_forward, without running the solver."""

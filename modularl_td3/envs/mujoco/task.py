@@ -9,7 +9,7 @@ from gymnasium.spaces import Box
 from torch import Tensor
 
 from modularl_td3.envs.base import BatchedEnv, Observation, Outcome, Snapshot
-from modularl_td3.envs.mujoco.faults import flag_bad_numbers, is_faulty, raise_on_faults
+from modularl_td3.envs.mujoco.faults import raise_on_faults
 from modularl_td3.envs.mujoco.simulator import Simulator
 from modularl_td3.envs.random import Draws, EpisodeRandom
 from modularl_td3.errors import InputError
@@ -25,8 +25,8 @@ class MujocoTask(BatchedEnv):
     max_episode_steps: ClassVar[int] = 1000
     body_quantities: ClassVar[bool] = False  # whether the task reads more than qpos and qvel
     # Room per world. A floor contact takes 4 constraint rows, and a joint at its limit takes 1.
-    max_contacts: ClassVar[int] = 16
-    max_constraints: ClassVar[int] = 48
+    max_contacts: ClassVar[int] = 10
+    max_constraints: ClassVar[int] = 40
 
     def __init__(self, *, num_envs: int = 1, device: torch.device | str = "cpu") -> None:
         if num_envs < 1:
@@ -79,12 +79,11 @@ class MujocoTask(BatchedEnv):
             )
         action = action.detach().to(sim.ctrl)
         reward, terminated = self.simulate(action)
-        flag_bad_numbers(sim.faults, state=torch.cat([sim.qpos, sim.qvel], -1), action=action)
-        if self._raises_at_once:
-            self.check_health()
-        else:
+        if not self._raises_at_once:
             # Until the next check, nothing can learn from a faulty world without showing it.
-            reward = reward.masked_fill(is_faulty(sim.faults).unsqueeze(-1), torch.nan)
+            reward = reward.masked_fill(sim.faulty, torch.nan)
+        elif sim.faulty.any():
+            self.check_health()
         observation = self.observe()
         self._observation.copy_(observation)
         truncated = self._elapsed.add_(1) >= self.max_episode_steps

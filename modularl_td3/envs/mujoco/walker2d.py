@@ -15,7 +15,7 @@ class Walker2d(Locomotion):
     reset_noise = 5e-3
 
     def observe(self) -> Tensor:
-        return torch.cat([self.pose(), self.sim.qvel.clamp(-10, 10)], -1)
+        return torch.cat([self.pose, self.sim.qvel.clamp(-10, 10)], -1)
 
     def simulate(self, action: Tensor) -> tuple[Tensor, Tensor]:
         speed = self.move(action)
