@@ -26,14 +26,14 @@ class SumTree:
             row = index // FAN_OUT
             level.index_put_((row, index % FAN_OUT), mass)
             # Summing the children anew, where one could add the change, lets no error build up.
-            index, mass = row, level[row].sum(-1)
+            index, mass = row, level.index_select(0, row).sum(-1)
 
     def draw(self, uniform: Tensor) -> Tensor:
         """Turn [level, batch] numbers in [0, 1) into [batch] slots."""
         position = torch.arange(FAN_OUT, device=uniform.device)
         index = torch.zeros_like(uniform[0], dtype=torch.long)
         for level, share in zip(reversed(self.levels), uniform, strict=True):
-            children = level[index]  # [batch, FAN_OUT]
+            children = level.index_select(0, index)  # [batch, FAN_OUT]
             ends = children.cumsum(-1)
             # The last child with mass that starts at or before the mark. The first one with mass
             # starts at exactly 0, so no rounding can lead to an empty slot.
