@@ -14,3 +14,9 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def no_compiler(monkeypatch):
+    """Captured steps are traced and replayed, which takes a second where compiling takes 15."""
+    monkeypatch.setenv("CXX", "no-such-compiler")

@@ -1,0 +1,1 @@
+"""Networks and the modules that act with them."""
