@@ -1,7 +1,7 @@
 """Gymnasium's spaces as TorchRL's specs."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +23,11 @@ class Leaf(NamedTuple):
     space: Space
     shape: tuple[int, ...]
     dtype: np.dtype
+
+    def pick(self, observation: Any) -> Any:
+        for index in self.path:
+            observation = observation[index]
+        return observation
 
 
 def leaves(space: Space, path: tuple[str | int, ...] = ()) -> Iterator[Leaf]:

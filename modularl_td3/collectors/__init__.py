@@ -1,0 +1,1 @@
+"""Collectors: they run a policy in environments and return batches of transitions."""

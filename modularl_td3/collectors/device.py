@@ -1,0 +1,190 @@
+"""A collector whose steps are compiled and stay on the environment's device."""
+
+import copy
+from collections.abc import Iterator
+from numbers import Integral
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, nn
+from torchrl.collectors import BaseCollector
+from torchrl.envs import EnvBase
+
+from modularl_td3.collectors.rollouts import Policy, TensorRollout, TorchRLRollout
+from modularl_td3.envs.base import BatchedEnv
+from modularl_td3.envs.make import with_is_init
+from modularl_td3.errors import InputError
+
+
+class DeviceCollector(BaseCollector):
+    """Collects [env, time] batches like TorchRL's `Collector`, without its cost per step.
+
+    On a tensor environment the policy, the step and the reset are one compiled call that never
+    reads the host. On any other environment the policy alone is compiled.
+
+    Args:
+        env: A TorchRL environment, best one from `make_env`. It is reset here.
+        policy: A TensorDict module on the env's device. It is used in place, not copied, and runs
+            without gradients, in eval mode and with exploration on.
+        frames_per_batch: Steps per batch, summed over environments.
+        total_frames: Where iteration stops, rounded up to a step of every env. -1: never.
+        compile: False runs plain eager PyTorch.
+
+    >>> from tensordict.nn import TensorDictModule
+    >>> from modularl_td3 import make_env
+    >>> policy = TensorDictModule(nn.Linear(3, 1), in_keys=["observation"], out_keys=["action"])
+    >>> env = make_env("Pendulum-v1", num_envs=4, seed=0)
+    >>> collector = DeviceCollector(env, policy, frames_per_batch=40, compile=False)
+    >>> collector.next()["next", "reward"].shape
+    torch.Size([4, 10, 1])
+    """
+
+    init_random_frames = 0  # TorchRL's Trainer reads it
+
+    def __init__(
+        self,
+        env: EnvBase,
+        policy: Policy,
+        *,
+        frames_per_batch: int,
+        total_frames: int = -1,
+        compile: bool = True,
+    ) -> None:
+        super().__init__()
+        if not isinstance(env, EnvBase):
+            raise InputError(f"env is a {type(env).__name__}, not a TorchRL env. Use make_env.")
+        if not callable(policy):
+            raise InputError(f"policy is {policy!r}, but must be a TensorDict module.")
+        if not isinstance(total_frames, Integral) or not (total_frames > 0 or total_frames == -1):
+            raise InputError(f"total_frames is {total_frames!r}, but must be a count, or -1.")
+        self.env = with_is_init(env) if "is_init" in getattr(policy, "in_keys", ()) else env
+        self.policy = policy
+        self.num_envs = env.batch_size.numel()
+        self._steps_for(frames_per_batch, "frames_per_batch")
+        self.frames_per_batch = self.requested_frames_per_batch = frames_per_batch
+        self.total_frames = total_frames
+        self._frames = 0
+        rollout = TensorRollout if isinstance(env, BatchedEnv) else TorchRLRollout
+        self._rollout: Any = rollout(self.env, policy, compile=compile)
+        self._traj_ids = torch.arange(self.num_envs, device=env.device)
+        self.reset()
+
+    @torch.no_grad()
+    def collect(self, frames: int) -> TensorDictBase:
+        """Return one batch of any multiple of `num_envs` frames. A new size compiles nothing."""
+        steps = self._steps_for(frames, "frames")
+        if self.pre_collect_hook is not None:
+            self.pre_collect_hook()
+        batch = self._rollout.run(steps)
+        done = batch["next", "done"].reshape(self.num_envs, steps, -1).any(dim=-1)
+        batch["collector", "traj_ids"] = self._number_episodes(done).reshape(batch.shape)
+        batch.names = [*[None] * (batch.ndim - 1), "time"]
+        self._frames += frames
+        if self.post_collect_hook is not None:
+            self.post_collect_hook(batch)
+        return batch
+
+    def iterator(self) -> Iterator[TensorDictBase]:
+        while self.total_frames == -1 or self._frames < self.total_frames:
+            frames = self.frames_per_batch
+            if self.total_frames != -1:
+                left = self.total_frames - self._frames
+                frames = min(frames, left + -left % self.num_envs)
+            yield self.collect(frames)
+
+    @torch.no_grad()
+    def reset(self, index: Any = None) -> None:
+        """Start new episodes in every environment, or in those that `index` selects."""
+        mask = torch.zeros(self.env.batch_size, dtype=torch.bool, device=self.env.device)
+        mask[... if index is None else index] = True
+        self._rollout.reset(mask)
+        if self._frames:
+            self._number_episodes(mask.reshape(-1, 1))
+
+    def set_seed(self, seed: int, static_seed: bool = False) -> int:
+        """Seed the env and start new episodes from that seed. Policy noise follows torch's RNG."""
+        next_seed = self.env.set_seed(seed, static_seed=static_seed)
+        self.reset()
+        return next_seed
+
+    @property
+    def restorable(self) -> bool:
+        """False if the env's state cannot be saved, so that `load_state_dict` has to reset it."""
+        return self._snapshot() is not None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Copy all but torch's global RNG, as nested dicts of tensors and primitives."""
+        snapshot = self._snapshot()
+        is_module = isinstance(self.policy, nn.Module)
+        return {
+            "frames": self._frames,
+            "traj_ids": self._traj_ids.clone(),
+            "policy": copy.deepcopy(dict(self._module.state_dict())) if is_module else {},
+            "env": snapshot,
+            "inputs": None if snapshot is None else self._rollout.save(),
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if len(state_dict["traj_ids"]) != self.num_envs:
+            raise InputError(
+                f"the collector's state is of {len(state_dict['traj_ids'])} environments, but "
+                f"this one has {self.num_envs}. Build the env with the saved num_envs."
+            )
+        self._frames = state_dict["frames"]
+        self._traj_ids = state_dict["traj_ids"].to(self._traj_ids.device, copy=True)
+        if state_dict.get("policy"):
+            self._module.load_state_dict(state_dict["policy"])
+        if state_dict.get("env") is not None and self.restorable:
+            self.env.restore(state_dict["env"])
+            self._rollout.load(state_dict["inputs"])
+        else:
+            self.reset()
+
+    def check_health(self) -> None:
+        """Raise `RunError` if the env reports a broken simulation. May read the host."""
+        if hasattr(self.env, "check_health"):  # a TransformedEnv hands this on to its base
+            self.env.check_health()
+
+    def shutdown(
+        self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True
+    ) -> None:
+        if close_env:
+            self.env.close(raise_if_closed=False)
+
+    def _maybe_fallback_update(self, source: Any = None, *, model_id: str | None = None) -> None:
+        """The base class's `update_policy_weights_` ends here. Without a source, all is current."""
+        if model_id not in (None, "policy"):
+            raise InputError(f"model_id is {model_id!r}, but this collector has only 'policy'.")
+        if isinstance(source, nn.Module) and not isinstance(source, TensorDictBase):
+            source = TensorDict.from_module(source)
+        if isinstance(source, TensorDictBase):
+            TensorDict.from_module(self.policy).data.update_(source.data)
+        elif source is not None:
+            self._module.load_state_dict(source)
+
+    @property
+    def _module(self) -> nn.Module:
+        if not isinstance(self.policy, nn.Module):
+            raise InputError("the policy is a plain function, so it cannot take weights.")
+        return self.policy
+
+    def _snapshot(self) -> dict[str, Any] | None:
+        return self.env.snapshot() if isinstance(self.env, BatchedEnv) else None
+
+    def _steps_for(self, frames: int, name: str) -> int:
+        if not isinstance(frames, Integral) or frames < 1 or frames % self.num_envs:
+            raise InputError(
+                f"{name} is {frames!r}, but must be a positive multiple of the "
+                f"{self.num_envs} environments, which all step together."
+            )
+        return frames // self.num_envs
+
+    def _number_episodes(self, done: Tensor) -> Tensor:
+        """Return each step's trajectory id, [env, time]. New ids go out by time, then by env."""
+        rank = done.T.flatten().cumsum(0).reshape(-1, self.num_envs).T
+        new_ids = torch.where(done, self._traj_ids.max() + rank, 0)
+        # Ids only grow, so a running maximum holds each one until the next episode begins.
+        ids = torch.cat([self._traj_ids.unsqueeze(1), new_ids], dim=1).cummax(dim=1).values
+        self._traj_ids = ids[:, -1].clone()
+        return ids[:, :-1].contiguous()

@@ -1,0 +1,1 @@
+"""Gymnasium's classic-control tasks in plain PyTorch, one task a file."""

@@ -1,0 +1,50 @@
+"""From a Gymnasium id to an environment, with errors that say what to do."""
+
+import importlib
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+
+from modularl_td3.errors import InputError, import_extra, suggest
+
+
+def find(env_id: str) -> EnvSpec:
+    """Look up "Id", or "module:Id" after importing the module that registers it."""
+    module, _, name = env_id.rpartition(":")
+    if module:
+        _import(module, env_id)
+    if name not in gym.registry:
+        # Suggest the newest version only: older ones are often close by, and no longer run.
+        by_version = sorted(gym.registry.values(), key=lambda spec: spec.version or 0)
+        newest = {(spec.namespace, spec.name): spec.id for spec in by_version}
+        raise InputError(
+            f"there is no environment {name!r}. {suggest(name, newest.values())} "
+            "For one of your own, write 'module:Id' with the module that registers it."
+        )
+    return gym.registry[name]
+
+
+def build(spec: EnvSpec) -> gym.Env:
+    if str(spec.entry_point).startswith("gymnasium.envs.mujoco"):
+        import_extra("mujoco", extra="mujoco", purpose=spec.id)
+    source = getattr(spec.entry_point, "__module__", None) or str(spec.entry_point)
+    try:
+        return gym.make(spec, disable_env_checker=True)
+    except (ImportError, gym.error.DependencyNotInstalled) as error:
+        if not source.startswith("gymnasium."):
+            raise  # the user's own code, which deserves its traceback
+        raise InputError(f"Gymnasium cannot build {spec.id}: {error}") from error
+
+
+def _import(module: str, env_id: str) -> None:
+    if not all(part.isidentifier() for part in module.split(".")):
+        raise InputError(f"{env_id!r} is not an environment id. Write 'Id' or 'package.module:Id'.")
+    try:
+        importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise  # the module exists, and one of its own imports failed
+        raise InputError(
+            f"{env_id!r} names the module {module!r}, which cannot be found. "
+            "Install it, or add its folder to PYTHONPATH."
+        ) from error

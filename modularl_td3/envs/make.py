@@ -1,0 +1,213 @@
+"""`make_env`: from an id or a function to a batched TorchRL environment."""
+
+from collections.abc import Callable
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import gymnasium as gym
+import torch
+from torchrl.envs import EnvBase, InitTracker, SerialEnv, TransformedEnv
+
+from modularl_td3.envs import mujoco
+from modularl_td3.envs.classic.cart_pole import CartPole, CartPoleNoVel
+from modularl_td3.envs.classic.mountain_car import MountainCarContinuous
+from modularl_td3.envs.classic.pendulum import Pendulum, PendulumNoVel
+from modularl_td3.envs.gym import registry
+from modularl_td3.envs.gym.adapter import GymnasiumAdapter
+from modularl_td3.envs.gym.single import GymnasiumEnvs
+from modularl_td3.envs.gym.vector import adapt_vector_env
+from modularl_td3.envs.tensor_env import TensorEnv
+from modularl_td3.errors import InputError, suggest
+
+EnvSource = str | Callable[..., Any]
+
+BACKENDS = ("auto", "gymnasium", "batched")
+CLASSIC_TASKS: dict[str, type[TensorEnv]] = {
+    "CartPole-v1": CartPole,
+    "CartPoleNoVel-v1": CartPoleNoVel,
+    "MountainCarContinuous-v0": MountainCarContinuous,
+    "Pendulum-v1": Pendulum,
+    "PendulumNoVel-v1": PendulumNoVel,
+}
+
+
+def make_env(
+    env: EnvSource,
+    *,
+    num_envs: int = 1,
+    device: torch.device | str = "cpu",
+    backend: str = "auto",
+    seed: int | None = None,
+) -> EnvBase:
+    """Build a TorchRL environment of batch size [num_envs] that reports true final observations.
+
+    Args:
+        env: A Gymnasium id ("module:Id" too), a `TensorEnv` subclass, or a function that returns
+            a Gymnasium env, a Gymnasium vector env or a TorchRL env.
+        num_envs: For a function that returns a whole batch, 1 stands for that batch's size.
+        device: Where the tensors live. Gymnasium itself always runs on the CPU.
+        backend: "batched" is this package's tensor version of a task. "auto" takes it for the
+            classic tasks, and for the MuJoCo tasks on CUDA, and otherwise takes "gymnasium".
+        seed: Fixes every episode's start. None takes entropy from the system.
+
+    >>> env = make_env("Pendulum-v1", num_envs=4, seed=0)
+    >>> env.rollout(10)["next", "reward"].shape
+    torch.Size([4, 10, 1])
+    """
+    _check_arguments(env, num_envs, backend, seed)
+    device = resolve_device(device)
+    built = _build(env, int(num_envs), backend, device=device, gymnasium_device=device)
+    if num_envs not in (1, built.batch_size[0]):
+        built.close(raise_if_closed=False)
+        raise InputError(
+            f"num_envs is {num_envs}, but the env function returns a batch of "
+            f"{built.batch_size[0]}. Make them agree, or pass something that can be multiplied: "
+            "a TensorEnv subclass itself, or a function that returns a single env."
+        )
+    return _seeded(built, seed)
+
+
+def make_evaluation_env(
+    env: EnvSource,
+    *,
+    num_envs: int,
+    device: torch.device | str,
+    seed: int | None,
+    render: bool = False,
+) -> EnvBase:
+    """Build the environment that a policy is scored on: Gymnasium's own, on the CPU, if it exists.
+
+    Any other is built on `device`. A function that returns a whole batch keeps its size, so read
+    the result's `batch_size` and `device`. With `render`, its `frame()` draws environment 0.
+    """
+    backend = "gymnasium" if isinstance(env, str) else "auto"
+    _check_arguments(env, num_envs, backend, seed)
+    cpu = torch.device("cpu")
+    built = _build(env, num_envs, backend, device=resolve_device(device), gymnasium_device=cpu)
+    if render:
+        if not isinstance(built, GymnasiumAdapter):
+            raise InputError(
+                f"a video needs a Gymnasium environment, but this is a {type(built).__name__}. "
+                "Evaluate without a video."
+            )
+        built.enable_frames()
+    return _seeded(built, seed)
+
+
+def resolve_device(device: torch.device | str) -> torch.device:
+    """Return the device with its index filled in, or say why this machine cannot use it."""
+    try:
+        device = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise InputError(f"{device!r} is not a device. Use 'cpu', 'cuda' or 'cuda:1'.") from error
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(
+            f"device is '{device}', but PyTorch finds {torch.cuda.device_count()} CUDA GPUs here. "
+            "Use 'cpu', or check the driver and that this is a CUDA build of PyTorch."
+        )
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(f"device is '{device}', which cannot be used here. Use 'cpu'.") from error
+
+
+def with_is_init(env: EnvBase) -> EnvBase:
+    """Make any TorchRL env mark the first step of each episode."""
+    return env if "is_init" in env.full_observation_spec else TransformedEnv(env, InitTracker())
+
+
+def _check_arguments(env: object, num_envs: object, backend: str, seed: object) -> None:
+    if isinstance(env, EnvBase) or not (isinstance(env, str) or callable(env)):
+        raise InputError(
+            f"env must be an id or a function that builds an environment, not a "
+            f"{type(env).__name__}. Pass something like `lambda: MyEnv()`."
+        )
+    if not _is_count(num_envs, least=1):
+        raise InputError(f"num_envs is {num_envs!r}, but must be a whole number of at least 1.")
+    if seed is not None and not _is_count(seed, least=0):
+        raise InputError(f"seed is {seed!r}, but must be None or a whole number of at least 0.")
+    if backend not in BACKENDS:
+        raise InputError(
+            f"backend is {backend!r}, but must be one of {', '.join(BACKENDS)}. "
+            f"{suggest(str(backend), BACKENDS)}"
+        )
+
+
+def _is_count(value: object, *, least: int) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+
+
+def _seeded(env: EnvBase, seed: int | None) -> EnvBase:
+    if seed is not None:
+        env.set_seed(int(seed))
+    return env
+
+
+def _build(
+    source: EnvSource,
+    num_envs: int,
+    backend: str,
+    *,
+    device: torch.device,
+    gymnasium_device: torch.device,
+) -> EnvBase:
+    if isinstance(source, str):
+        spec = registry.find(source)
+        on_warp = source in mujoco.TASKS and device.type == "cuda"
+        if backend == "batched" or (backend == "auto" and (source in CLASSIC_TASKS or on_warp)):
+            return _batched_task(spec.id, num_envs, device)
+        source = partial(registry.build, spec)
+
+    first = _call(source, num_envs, device)
+    if not isinstance(first, gym.Env | gym.vector.VectorEnv | EnvBase):
+        raise InputError(
+            f"the env function returned a {type(first).__name__}. It must return a Gymnasium env, "
+            "a Gymnasium vector env or a TorchRL env."
+        )
+    if backend == ("gymnasium" if isinstance(first, EnvBase) else "batched"):
+        raise InputError(
+            f"backend is {backend!r}, but the env function returns a {type(first).__name__}, "
+            "which is used as it is. Leave backend at 'auto'."
+        )
+    if isinstance(first, gym.Env):
+        return GymnasiumEnvs([first, *(source() for _ in range(num_envs - 1))], gymnasium_device)
+    if isinstance(first, gym.vector.VectorEnv):
+        return adapt_vector_env(first, gymnasium_device)
+    if not first.batch_size:
+        first.close(raise_if_closed=False)
+        first = SerialEnv(num_envs, source)
+    return _accept_torchrl_env(first, device)
+
+
+def _call(source: Callable[..., Any], num_envs: int, device: torch.device) -> Any:
+    """A TensorEnv subclass, or a partial of one, is told its size and device."""
+    target, given = (source.func, source.keywords) if isinstance(source, partial) else (source, {})
+    if isinstance(target, type) and issubclass(target, TensorEnv):
+        return source(**{"num_envs": num_envs, "device": device, **given})
+    return source()
+
+
+def _batched_task(env_id: str, num_envs: int, device: torch.device) -> EnvBase:
+    if env_id in CLASSIC_TASKS:
+        return CLASSIC_TASKS[env_id](num_envs, device)
+    if env_id in mujoco.TASKS:
+        return mujoco.make_task(env_id, num_envs=num_envs, device=device)
+    raise InputError(
+        f"backend is 'batched', but {env_id} has no batched version. Use backend 'gymnasium', "
+        f"or one of {', '.join([*CLASSIC_TASKS, *mujoco.TASKS])}."
+    )
+
+
+def _accept_torchrl_env(env: EnvBase, device: torch.device) -> EnvBase:
+    if len(env.batch_size) > 1:
+        raise InputError(
+            f"the env function returns a TorchRL env of batch size {list(env.batch_size)}. "
+            "Give it one batch dimension, or none."
+        )
+    if env.device is not None and env.device.type != "cpu" and env.device != device:
+        raise InputError(
+            f"device is '{device}', but the env function returns an env on '{env.device}'. "
+            f"Set device to '{env.device}'."
+        )
+    return with_is_init(env if env.device == device else env.to(device))
