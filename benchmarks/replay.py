@@ -3,19 +3,23 @@
 Run `python -m benchmarks.replay`. Rows have HalfCheetah's shapes.
 """
 
-import statistics
-import time
-from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 
-import psutil
 import torch
 import tyro
-from rich.console import Console
-from rich.table import Table
 from tensordict import TensorDict
 from torchrl.data import TensorDictReplayBuffer
 
+from benchmarks.harness import (
+    RESULTS,
+    Report,
+    interleave,
+    ratio,
+    resident_memory,
+    seconds_per_call,
+    spread,
+)
 from modularl_td3.replay.memories import Memories
 from modularl_td3.replay.prioritized import PrioritizedSampler
 from modularl_td3.replay.schedule import UpdateSchedule
@@ -24,8 +28,6 @@ OBSERVATIONS, ACTIONS = 17, 6
 FLOAT32_BYTES_PER_ROW = 4 * (2 * OBSERVATIONS + ACTIONS + 1)  # the flags count as overhead
 BATCH_SIZE = 256
 CHUNK = 1000
-
-Result = tuple[str, str, str, float]  # what was measured, its value, the baseline, their ratio
 
 
 def transitions(count: int) -> TensorDict:
@@ -61,45 +63,47 @@ def full_buffer(rows: int, *, prioritised: bool) -> TensorDictReplayBuffer:
     return memories.main
 
 
-def median_seconds(tasks: list[Callable[[], object]], *, rounds: int, calls: int) -> list[float]:
-    """Time the tasks in turns, so that a busy moment of the machine hits them all alike."""
-    seconds: list[list[float]] = [[] for _ in tasks]
-    for _ in range(1 + rounds):
-        for task, record in zip(tasks, seconds, strict=True):
-            start = time.perf_counter()
-            for _ in range(calls):
-                task()
-            record.append((time.perf_counter() - start) / calls)
-    return [statistics.median(record[1:]) for record in seconds]  # the first round warms up
-
-
-def size(rows: int) -> Iterator[Result]:
+def measure_size(report: Report, rows: int) -> dict[str, int]:
     full_buffer(CHUNK, prioritised=False)  # pages in the code, which is no part of the buffer
-    before = psutil.Process().memory_info().rss
+    before = resident_memory()
     buffer = full_buffer(rows, prioritised=False)
-    resident = psutil.Process().memory_info().rss - before
+    used = {"Resident memory": resident_memory() - before, "Tensor bytes": buffer[:].bytes()}
     floats = rows * FLOAT32_BYTES_PER_ROW
-    for name, used in [("Tensor bytes", buffer[:].bytes()), ("Resident memory", resident)]:
-        yield name, f"{used / 1e6:.1f} MB", f"{floats / 1e6:.1f} MB of float32", used / floats
+    for name, size in used.items():
+        report.target(f"{name}, against the float32 values", size / floats, at_most=1.15)
+    used["Float32 values"] = floats
+    report.table(
+        [f"{rows:,} rows", "MB"], [[name, f"{size / 1e6:.1f}"] for name, size in used.items()]
+    )
+    return used
 
 
-def sampling(rows: int, rounds: int) -> Iterator[Result]:
-    for name, prioritised in [("uniform", False), ("prioritised", True)]:
-        buffers = [full_buffer(count, prioritised=prioritised) for count in (rows, rows // 10)]
-        tasks = [partial(buffer.sample, BATCH_SIZE) for buffer in buffers]
-        large, small = median_seconds(tasks, rounds=rounds, calls=100)
-        baseline = f"{small * 1e6:.0f} µs from {rows // 10:,} rows"
-        yield f"Sampling {BATCH_SIZE}, {name}", f"{large * 1e6:.0f} µs", baseline, large / small
+def measure_sampling(report: Report, rows: int, rounds: int) -> dict[str, list[float]]:
+    seconds = {}
+    for kind in ("uniform", "prioritised"):
+        tasks = {}
+        for count in (rows, rows // 10):
+            sample = partial(
+                full_buffer(count, prioritised=kind == "prioritised").sample, BATCH_SIZE
+            )
+            tasks[f"{kind}, {count:,} rows"] = partial(seconds_per_call, sample, seconds=0.05)
+        pair = interleave(tasks, rounds=rounds)
+        name = f"Sampling from {rows:,} rows against {rows // 10:,}, {kind}"
+        report.target(name, ratio(*pair.values()), at_most=2)
+        seconds |= pair
+    cells = [[name, spread(samples, scale=1e6)] for name, samples in seconds.items()]
+    report.table([f"Sampling {BATCH_SIZE}", "µs"], cells)
+    return seconds
 
 
-def main(rows: int = 1_000_000, rounds: int = 15) -> None:
+def main(rows: int = 1_000_000, rounds: int = 15, out: Path = RESULTS) -> None:
     """Measure a full buffer of `rows` transitions; timings are medians over `rounds`."""
     torch.manual_seed(0)
-    table = Table("Measurement", f"{rows:,} rows", "Against", "Ratio")
-    for measurement in (size(rows), sampling(rows, rounds)):
-        for *cells, ratio in measurement:
-            table.add_row(*cells, f"{ratio:.2f}×")
-    Console().print(table)
+    report = Report("replay", out)
+    report.finish(
+        bytes=measure_size(report, rows),
+        seconds_per_sample=measure_sampling(report, rows, rounds),
+    )
 
 
 if __name__ == "__main__":
