@@ -1,0 +1,50 @@
+"""Compiles a trace with Inductor and replays it as one CUDA graph."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from modularl_td3.capture.cpu import INDUCTOR_OPTIONS
+from modularl_td3.capture.trace import Trace
+from modularl_td3.console import working
+
+WARM_UP_RUNS = 3
+
+
+def compile_kernels(trace: Trace) -> Callable[[], list[Tensor]]:
+    """Return a function that runs the step on `trace.arguments`. Inductor caches it on disk."""
+    from torch import _inductor
+
+    inputs = [*trace.arguments, *trace.state]
+    with torch.no_grad():
+        kernels = _inductor.compile(trace.graph, inputs, dict(INDUCTOR_OPTIONS))  # type: ignore
+    return torch.no_grad()(lambda: list(kernels(*inputs)))
+
+
+def compile_for_cuda(
+    trace: Trace, name: str, device: torch.device
+) -> Callable[[list[Tensor]], list[Tensor]]:
+    graph = torch.cuda.CUDAGraph()
+    with working(f"Compiling the {name}"), torch.cuda.device(device):
+        try:
+            step = compile_kernels(trace)
+            # Autotuning and cuBLAS's workspaces have to settle before capture, on a side stream.
+            stream = torch.cuda.Stream()
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                for _ in range(WARM_UP_RUNS):
+                    step()
+            torch.cuda.current_stream().wait_stream(stream)
+            with torch.cuda.graph(graph):
+                results = step()
+        finally:
+            trace.undo()
+
+    def replay(arguments: list[Tensor]) -> list[Tensor]:
+        if arguments:
+            torch._foreach_copy_(trace.arguments, [tensor.detach() for tensor in arguments])
+        graph.replay()  # advances the generator, so that each replay draws new noise
+        return [result.clone() for result in results]
+
+    return replay

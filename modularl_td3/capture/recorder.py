@@ -1,0 +1,136 @@
+"""Watches a step run, so that it can be undone, and notices what a graph could not repeat."""
+
+import random
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+UNDISPATCHED_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__}
+PLUMBING = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+
+
+class Recording:
+    """What a step did to the tensors and random streams that were there before it."""
+
+    def __init__(self) -> None:
+        self.obstacle: str | None = None  # why the step cannot be frozen into a graph
+        self._created: set[int] = set()
+        self._overwritten: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
+        self._streams: dict[torch.Generator, Tensor] = {}
+
+    def wrote(self, tensor: Tensor) -> bool:
+        return storage_id(tensor) in self._overwritten
+
+    def undo(self) -> None:
+        """Put values and random streams back. May be called again after another such step."""
+        with _disable_current_modes():
+            for storage, original in self._overwritten.values():
+                storage.copy_(original)
+        for generator, state in self._streams.items():
+            generator.set_state(state)
+
+    def note_host_read(self) -> None:
+        if self.obstacle is None:
+            stack = traceback.extract_stack()
+            frame = next(f for f in reversed(stack) if not f.filename.startswith(PLUMBING))
+            self.obstacle = (
+                f"it depends on a tensor's values in Python at {frame.filename}:{frame.lineno} "
+                "(use torch.where in place of a branch or a boolean index)"
+            )
+
+    def run(self, operation: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        names = (argument.name for argument in operation._schema.arguments)
+        given = dict(zip(names, args, strict=False)) | kwargs
+        if _reads_values(operation, given):
+            self.note_host_read()
+        if torch.Tag.nondeterministic_seeded in operation.tags:
+            self._keep_streams(given.get("generator"))
+        for tensor in _written(operation, given):
+            identity = storage_id(tensor)
+            if identity not in self._created and identity not in self._overwritten:
+                storage = tensor.untyped_storage()
+                with _disable_current_modes():  # or a tracer would record the copy
+                    self._overwritten[identity] = (storage, storage.clone())
+
+        result = operation(*args, **kwargs)
+        self._created |= set(map(storage_id, _tensors(result))) - set(
+            map(storage_id, _tensors(given))
+        )
+        return result
+
+    def _keep_streams(self, given: torch.Generator | None) -> None:
+        for generator in (given, torch.default_generator, *torch.cuda.default_generators):
+            if generator is not None and generator not in self._streams:
+                self._streams[generator] = generator.get_state()
+
+
+@contextmanager
+def record() -> Iterator[Recording]:
+    """Record the block. If it raises, what it did is undone."""
+    recording = Recording()
+    host_streams = _host_streams()
+    try:
+        with _Functions(recording), _Operations(recording):
+            yield recording
+    except BaseException:
+        recording.undo()
+        raise
+    if _host_streams() != host_streams:
+        recording.obstacle = "it draws from Python's or NumPy's random numbers (use torch's)"
+
+
+def storage_id(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+class _Operations(TorchDispatchMode):
+    def __init__(self, recording: Recording) -> None:
+        super().__init__()
+        self._recording = recording
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunction():
+            return self._recording.run(func, args, kwargs or {})
+
+
+class _Functions(TorchFunctionMode):
+    def __init__(self, recording: Recording) -> None:
+        super().__init__()
+        self._recording = recording
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in UNDISPATCHED_READS:
+            self._recording.note_host_read()
+        return func(*args, **(kwargs or {}))
+
+
+def _reads_values(operation: Any, given: dict[str, Any]) -> bool:
+    if operation is torch.ops.aten.index.Tensor:  # tagged as dynamic, but only a mask makes it so
+        return any(index.dtype in (torch.bool, torch.uint8) for index in _tensors(given["indices"]))
+    return bool(
+        {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*operation.tags}
+    )
+
+
+def _written(operation: Any, given: dict[str, Any]) -> list[Tensor]:
+    names = [a.name for a in operation._schema.arguments if a.alias_info and a.alias_info.is_write]
+    if given.get("training"):  # batch norm's schema hides that it writes its statistics
+        names += ["running_mean", "running_var"]
+    return _tensors([given.get(name) for name in names])
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _host_streams() -> tuple:
+    return random.getstate(), repr(np.random.get_state(legacy=False))

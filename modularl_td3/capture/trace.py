@@ -1,0 +1,102 @@
+"""Records a step as a flat graph of tensor operations, with all its state as inputs."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from modularl_td3.capture.recorder import Recording, record, storage_id
+
+
+@dataclass(frozen=True)
+class Trace:
+    """`graph(*arguments, *state)` does what the step did, and changes `state` in place."""
+
+    graph: fx.GraphModule
+    arguments: list[Tensor]  # examples
+    state: list[Tensor]  # shares memory with the tensors that the step closed over
+    undo: Callable[[], None]  # takes back a run of the graph
+
+
+def trace(step: Callable[..., list[Tensor]], arguments: list[Tensor]) -> Trace:
+    """Run `step` once below Python, where autograd, vmap and TensorDict have all vanished."""
+    arguments = [
+        tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in arguments
+    ]
+    recordings = []
+
+    def recorded(*tensors: Tensor) -> list[Tensor]:
+        with record() as recording:
+            results = step(*tensors)
+        recordings.append(recording)
+        # Copies, because a result may be a view of an argument or of state.
+        return [result.detach().clone(memory_format=torch.contiguous_format) for result in results]
+
+    module = make_fx(recorded)(*arguments)
+    (recording,) = recordings
+    recording.undo()
+    state = _lift_state(module, recording)
+    return Trace(_tidy(module, len(arguments) + len(state)), arguments, state, recording.undo)
+
+
+def _lift_state(module: fx.GraphModule, recording: Recording) -> list[Tensor]:
+    """Turn the graph's constants into inputs, so that it holds no values and can be cached."""
+    graph = module.graph
+    # By storage, then by view of it: `weight` and `weight.data` must become one input.
+    users: dict[int, dict[tuple, list[fx.Node]]] = defaultdict(lambda: defaultdict(list))
+    for node in graph.nodes:
+        tensor = getattr(module, node.target) if node.op == "get_attr" else None
+        if isinstance(tensor, Tensor):
+            view = (tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype)
+            users[storage_id(tensor)][view].append(node)
+
+    state: list[Tensor] = []
+    body = next(node for node in graph.nodes if node.op != "placeholder")
+    start = graph.create_node("call_function", torch.ops.aten.alias.default, (None,))
+    body.prepend(start)  # marks the end of the inputs while `body` itself may be erased
+
+    def add_input(tensor: Tensor) -> fx.Node:
+        state.append(tensor.detach())
+        with graph.inserting_before(start):
+            return graph.placeholder(f"state_{len(state)}")
+
+    for views in users.values():
+        tensors = [getattr(module, str(nodes[0].target)) for nodes in views.values()]
+        # Inputs are taken not to overlap, so views of memory that is written share one input.
+        whole = None
+        if len(views) > 1 and recording.wrote(tensors[0]):
+            whole = add_input(tensors[0].new_empty(0).set_(tensors[0].untyped_storage()))
+        for (view, nodes), tensor in zip(views.items(), tensors, strict=True):
+            if whole is None:
+                source = add_input(tensor)
+            else:
+                with graph.inserting_after(start):
+                    as_strided = torch.ops.aten.as_strided.default
+                    source = graph.call_function(as_strided, (whole, list(view[0]), *view[1:3]))
+            for node in nodes:
+                node.replace_all_uses_with(source)
+                graph.erase_node(node)
+    graph.erase_node(start)
+    return state
+
+
+def _tidy(module: fx.GraphModule, inputs: int) -> fx.GraphModule:
+    """Copy into a plain graph of flat inputs, without dead code or autograd's leftovers."""
+    graph = fx.Graph()
+    placeholders = [graph.placeholder(f"input_{index}") for index in range(inputs)]
+    copies = dict(zip(module.graph.find_nodes(op="placeholder"), placeholders, strict=True))
+    for node in module.graph.nodes:
+        if node.target is torch.ops.aten.detach.default:
+            copies[node] = copies[node.args[0]]
+        elif node.op == "output":
+            graph.output(tuple(copies[result] for result in node.all_input_nodes))
+        elif node.op != "placeholder":
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+            copies[node].meta = {}
+    tidy = fx.GraphModule(module, graph)
+    graph.eliminate_dead_code(lambda node: node.is_impure() or "batch_norm" in str(node.target))
+    tidy.recompile()
+    return tidy
