@@ -1,0 +1,169 @@
+"""The default networks. Each `make_*` call returns a freshly initialised one."""
+
+import torch
+from tensordict.nn import TensorDictModule
+from torch import Tensor, nn
+from torchrl.modules import ProbabilisticActor, QValueActor
+
+from modularl_td3.errors import InputError
+from modularl_td3.modules import checks
+from modularl_td3.modules.architecture import Architecture, Entry
+from modularl_td3.modules.bounds import ActionBounds
+from modularl_td3.modules.history import HistoryEncoder
+from modularl_td3.modules.normalizer import RunningNormalizer
+
+
+def make_actor(architecture: Architecture) -> TensorDictModule:
+    """Build a deterministic policy that writes an "action" in the environment's units.
+
+    >>> from modularl_td3.envs.make import make_env
+    >>> env = make_env("Pendulum-v1", num_envs=2)
+    >>> make_actor(Architecture.from_env(env))(env.reset())["action"].shape
+    torch.Size([2, 1])
+    """
+    return TensorDictModule(Actor(architecture), architecture.input_keys, ["action"])
+
+
+def make_critic(architecture: Architecture, outputs: int = 1) -> TensorDictModule:
+    """Build a critic that writes "state_action_value": a value, or the logits of its atoms."""
+    critic = Critic(architecture, checks.count("outputs", outputs, least=1))
+    return TensorDictModule(critic, [*architecture.input_keys, "action"], ["state_action_value"])
+
+
+def make_q_network(architecture: Architecture) -> QValueActor:
+    """Build a network for `DQNLoss` that writes "action_value" and the greedy "action"."""
+    return QValueActor(_score_actions(architecture, "action_value"), action_space="categorical")
+
+
+def make_categorical_actor(architecture: Architecture) -> ProbabilisticActor:
+    """Build a policy for `ClipPPOLoss` that writes "action" and "action_log_prob".
+
+    It samples under the exploration type RANDOM, and otherwise takes the likeliest action.
+    """
+    return ProbabilisticActor(
+        _score_actions(architecture, "logits"),
+        in_keys=["logits"],
+        distribution_class=torch.distributions.Categorical,
+        distribution_kwargs={"validate_args": False},  # validation reads the host
+        return_log_prob=True,
+    )
+
+
+def make_value_network(architecture: Architecture) -> TensorDictModule:
+    """Build a network that writes "state_value"."""
+    return TensorDictModule(Network(architecture, 1), architecture.input_keys, ["state_value"])
+
+
+class MLP(nn.Module):
+    """ReLU layers. With `dense` (D2RL), each hidden layer after the first also gets the input."""
+
+    def __init__(self, inputs: int, sizes: tuple[int, ...], outputs: int, *, dense: bool) -> None:
+        super().__init__()
+        self.dense = dense
+        fan_ins = [inputs, *(size + inputs * dense for size in sizes)]
+        self.hidden = nn.ModuleList(map(nn.Linear, fan_ins, sizes))
+        self.output = nn.Linear(sizes[-1] if sizes else inputs, outputs)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        hidden = inputs
+        for depth, layer in enumerate(self.hidden):
+            if self.dense and depth:
+                hidden = torch.cat([hidden, inputs], dim=-1)
+            hidden = layer(hidden).relu()
+        return self.output(hidden)
+
+
+class Network(nn.Module):
+    """From the tensors of `architecture.input_keys` to [..., outputs]."""
+
+    def __init__(self, architecture: Architecture, outputs: int, *, extra_inputs: int = 0) -> None:
+        super().__init__()
+        self.architecture = architecture
+        self.encoder: nn.Module = nn.Identity()
+        size = architecture.observation_size
+        if architecture.history:
+            self.encoder = HistoryEncoder(architecture)
+            size = self.encoder.size
+        elif architecture.normalize:
+            self.encoder = RunningNormalizer(size)
+        self.mlp = MLP(
+            size + extra_inputs, architecture.hidden_sizes, outputs, dense=architecture.dense
+        )
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.mlp(self.features(*inputs))
+
+    def features(self, *inputs: Tensor) -> Tensor:
+        if self.architecture.history:
+            return self.encoder(*inputs)
+        return self.encoder(self.architecture.flatten(inputs, self.dtype))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.mlp.output.weight.dtype
+
+
+class Actor(Network):
+    def __init__(self, architecture: Architecture) -> None:
+        bounds = _bounds_unless_unit(architecture)
+        super().__init__(architecture, len(architecture.action_low))
+        self.bounds = bounds
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        # Cast first: under autocast, bfloat16 would leave only a few hundred distinct actions.
+        action = super().forward(*inputs).to(self.dtype).tanh()
+        if self.bounds is not None:
+            # Unlike center + half_range * action, lerp lands exactly on both ends.
+            action = torch.lerp(self.bounds.low, self.bounds.high, (action + 1) / 2)
+        shape = self.architecture.action_shape
+        return action if len(shape) == 1 else action.reshape((*action.shape[:-1], *shape))
+
+
+class Critic(Network):
+    def __init__(self, architecture: Architecture, outputs: int) -> None:
+        bounds = _bounds_unless_unit(architecture)
+        super().__init__(architecture, outputs, extra_inputs=len(architecture.action_low))
+        self.action = Entry("action", architecture.action_shape)
+        self.to_unit = nn.Identity() if bounds is None else ToUnitBox(bounds)
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        *observations, action = inputs
+        action = self.to_unit(self.action.flatten(action).to(self.dtype))
+        return self.mlp(torch.cat([self.features(*observations), action], dim=-1))
+
+
+class ToUnitBox(nn.Module):
+    """Maps actions to [-1, 1], and a dimension whose bounds are equal to 0."""
+
+    center: Tensor
+    scale: Tensor
+
+    def __init__(self, bounds: ActionBounds) -> None:
+        super().__init__()
+        scale = bounds.half_range.reciprocal().nan_to_num(posinf=0)
+        self.register_buffer("center", bounds.center, persistent=False)
+        self.register_buffer("scale", scale, persistent=False)
+
+    def forward(self, action: Tensor) -> Tensor:
+        return (action - self.center) * self.scale
+
+
+def _bounds_unless_unit(architecture: Architecture) -> ActionBounds | None:
+    """Most tasks act in [-1, 1], and their graphs need no rescaling."""
+    low, high = architecture.action_low, architecture.action_high
+    if not low:
+        raise InputError(
+            "this network needs continuous actions, but the architecture has none. "
+            "For discrete ones use make_q_network or make_categorical_actor."
+        )
+    return None if (set(low), set(high)) == ({-1}, {1}) else ActionBounds(low, high)
+
+
+def _score_actions(architecture: Architecture, key: str) -> TensorDictModule:
+    if not architecture.num_actions:
+        raise InputError(
+            "this network needs discrete actions, but the architecture has none. "
+            "For continuous ones use make_actor and make_critic."
+        )
+    network = Network(architecture, architecture.num_actions)
+    return TensorDictModule(network, architecture.input_keys, [key])
