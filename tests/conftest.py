@@ -1,3 +1,5 @@
+import importlib
+
 import pytest
 import torch
 from hypothesis import settings
@@ -19,4 +21,5 @@ def seeded():
 @pytest.fixture
 def no_compiler(monkeypatch):
     """Captured steps are traced and replayed, which takes a second where compiling takes 15."""
+    importlib.import_module("torch._inductor.config")  # it reads CXX once, for all later tests
     monkeypatch.setenv("CXX", "no-such-compiler")

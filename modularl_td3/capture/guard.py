@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Iterator
 from enum import Enum
 from operator import attrgetter, is_
+from types import NoneType
 from typing import Any
 
 from torch import Tensor, nn
 
-SCALARS = (bool, int, float, str, Enum)
+SCALARS = (bool, int, float, str, Enum, NoneType)
 REGISTRIES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 
 
@@ -54,6 +55,7 @@ class Guard:
                 continue
             seen.add(id(module))
             attributes = vars(module)
+            self._registries.append(attributes)
             for name, value in attributes.items():
                 if isinstance(value, (*SCALARS, Tensor, nn.Module)):
                     yield attributes, name

@@ -25,7 +25,7 @@ class Regression(nn.Module):
 
     def forward(self, batch):
         self.calls.append(None)
-        inputs = batch["x"] + 0.1 * torch.randn_like(batch["x"])
+        inputs = batch["x"] + 0.1 * torch.randn(batch["x"].shape)
         loss = self.scale * (self.network(inputs) - batch["y"]).square().mean()
         weights = [weight for weight in self.parameters() if weight.requires_grad]
         for weight, gradient in zip(weights, torch.autograd.grad(loss, weights), strict=True):
