@@ -1,0 +1,101 @@
+"""TD3 with distributional critics, as in FastTD3 (Seo et al. 2025, arXiv 2505.22642)."""
+
+import math
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.objectives import ValueEstimators
+
+from modularl_td3.errors import InputError
+from modularl_td3.objectives.td3 import TD3Loss
+
+
+class CategoricalTD3Loss(TD3Loss):
+    """A `TD3Loss` whose critics write logits over `atoms` returns, from `v_min` to `v_max`.
+
+    Returns beyond that support are clipped to it. The metadata of `value_loss` has
+    "support_edge", the targets' mean mass on the two outermost atoms, to tell when that happens.
+
+    >>> from torchrl.modules import MLP, Actor, ValueOperator
+    >>> critic = ValueOperator(MLP(4, 5), in_keys=["observation", "action"])
+    >>> actor = Actor(MLP(3, 1))
+    >>> CategoricalTD3Loss(actor, critic, bounds=(-1, 1), v_min=-2, v_max=2, atoms=5).support
+    tensor([-2., -1.,  0.,  1.,  2.])
+    """
+
+    SUPPORTED_VALUE_ESTIMATORS = (ValueEstimators.TD0,)
+    support: Tensor
+
+    def __init__(
+        self,
+        actor_network: Any,
+        qvalue_network: Any,
+        *,
+        v_min: float,
+        v_max: float,
+        atoms: int = 101,
+        delay_actor: bool = False,
+        **options: Any,
+    ) -> None:
+        if not -math.inf < v_min < v_max < math.inf:
+            raise InputError(f"v_min is {v_min} and v_max {v_max}. Make them finite and rising.")
+        if atoms < 2:
+            raise InputError(f"atoms is {atoms}, but must be at least 2.")
+        if "loss_function" in options:
+            raise InputError("Categorical critics learn by cross-entropy. Leave loss_function out.")
+        super().__init__(actor_network, qvalue_network, delay_actor=delay_actor, **options)
+        support = torch.linspace(v_min, v_max, atoms, device=self.min_action.device)
+        self.register_buffer("support", support)
+
+    def value_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return Σᵢ cross-entropy(target, Zᵢ(s, a)) and metadata, and write the priorities."""
+        log_p = self._logits(self._q(tensordict)).log_softmax(-1)  # [critics, batch, atoms]
+        with torch.no_grad():
+            if self._bootstraps:
+                pair = self._smooth(self._target_act(tensordict))
+                next_p = self._logits(self._target_q(pair)).softmax(-1)
+                # The whole distribution comes from the critic with the lower mean.
+                next_q, lowest = self._mean(next_p).min(0)
+                next_p = next_p.take_along_dim(lowest[None, ..., None], 0).squeeze(0)
+            else:
+                next_p = torch.full_like(log_p[0], 1 / len(self.support))
+                next_q = torch.zeros_like(next_p[..., 0])
+            returns = self._bootstrap(tensordict, self.support.expand_as(next_p))  # r + γz
+            target = project(returns, next_p, self.support)
+            q, y = self._mean(log_p.exp()), self._mean(target)
+            edge = (target[..., 0] + target[..., -1]).mean()
+        losses = -(target * log_p).sum(-1).sum(0)
+        return self._value_result(
+            tensordict, losses, q, y, next_state_value=next_q, support_edge=edge
+        )
+
+    def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return -minᵢ Qᵢ(s, π(s)), whose gradient reaches the actor alone, and metadata."""
+        pair = self._act(tensordict)
+        q = self._mean(self._logits(self._frozen_q(pair)).softmax(-1))  # [critics, batch]
+        return self._actor_result(tensordict, -q.amin(0), q, pair)
+
+    def _mean(self, probabilities: Tensor) -> Tensor:
+        return (probabilities * self.support).sum(-1)
+
+    def _logits(self, outputs: Tensor) -> Tensor:
+        if outputs.shape[-1] != len(self.support):
+            raise InputError(
+                f"The critics write {outputs.shape[-1]} numbers a row, but atoms is "
+                f"{len(self.support)}. Give them one output for each atom."
+            )
+        return outputs.to(self.support.dtype)
+
+
+def project(returns: Tensor, probabilities: Tensor, support: Tensor) -> Tensor:
+    """Split the probability of each return between the two nearest atoms of an even support."""
+    last = len(support) - 1
+    position = ((returns - support[0]) / (support[-1] - support[0]) * last).clamp(0, last)
+    # `below + 1` is always another atom, so a return that lands on one keeps all its mass.
+    # The lower limit turns a NaN return into a NaN loss instead of a bad index.
+    below = position.long().clamp(0, last - 1)
+    above = probabilities * (position - below).to(probabilities.dtype)
+    target = torch.zeros_like(probabilities).scatter_add(-1, below, probabilities - above)
+    return target.scatter_add(-1, below + 1, above)

@@ -1,0 +1,84 @@
+"""Running a network on tensors that are kept elsewhere."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from tensordict import NestedKey, TensorDict, TensorDictBase, TensorDictParams
+from torch import Tensor, nn
+
+from modularl_td3.errors import InputError
+
+Tensors = dict[NestedKey, Tensor]
+
+
+def leaves(params: TensorDictBase) -> Tensors:
+    return dict(params.items(include_nested=True, leaves_only=True))
+
+
+def tensors_of(network: nn.Module) -> Tensors:
+    """Return a network's own parameters and buffers."""
+    return leaves(TensorDict.from_module(network))
+
+
+def as_params(tensors: Tensors, *batch_size: int) -> TensorDictParams:
+    """Hold these very tensors as a module, so that whatever shares one goes on sharing it."""
+    params = TensorDictParams(TensorDict(tensors, batch_size), no_convert="skip")
+    params.no_convert = True
+    return params
+
+
+def install(network: nn.Module, tensors: Tensors) -> None:
+    """Make `tensors` the network's own."""
+    TensorDict(tensors).to_module(network, preserve_module_state=False)
+
+
+def point_at(network: nn.Module, tensors: Tensors) -> None:
+    """Make a network's tensors views of `tensors`. Optimisers that hold them stay valid."""
+    for key, own in tensors_of(network).items():
+        if key not in tensors:
+            continue
+        view = tensors[key].data
+        if own.is_meta != view.is_meta:  # `.data` cannot cross to or from the meta device
+            is_weight = isinstance(own, nn.Parameter)
+            install(network, {key: nn.Parameter(view, own.requires_grad) if is_weight else view})
+            continue
+        own.data = view
+        if own.grad is not None:
+            own.grad = own.grad.to(view)
+
+
+def run(network: nn.Module, tensors: Tensors, inputs: TensorDictBase) -> TensorDictBase:
+    """Call a network with `tensors` in place of its own. `inputs` is left as it is."""
+    with TensorDict(tensors).to_module(network, preserve_module_state=False):
+        before = dict(network.named_buffers())
+        try:
+            outputs = network(inputs.copy())
+        except Exception as error:
+            # Checked only now, because some inputs, such as recurrent states, are optional.
+            if missing := [key for key in network.in_keys if key != "_" and key not in inputs]:
+                raise InputError(
+                    f"The batch has no {missing[0]!r}, which a network reads. Store it."
+                ) from error
+            raise
+        # Statistics that the network assigned, instead of changing them in place, would be lost.
+        for name, new in network.named_buffers():
+            old = before.get(name, new)
+            if old is not new and old.shape == new.shape:
+                with torch.no_grad():
+                    old.copy_(new)
+    return outputs
+
+
+@contextmanager
+def evaluating(*networks: nn.Module) -> Iterator[None]:
+    """Turn off dropout and the updating of statistics, then restore each layer's own mode."""
+    layers = [layer for network in networks for layer in network.modules() if layer.training]
+    for layer in layers:
+        # cuDNN cannot differentiate an RNN in eval mode, which only matters to its dropout.
+        layer.training = isinstance(layer, nn.RNNBase) and not layer.dropout
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.training = True
