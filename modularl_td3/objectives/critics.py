@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -64,7 +65,8 @@ class Critics:
         """Return each critic's part of the leaves of `params`."""
         indices = range(len(self.members))
         if self.stacked:
-            return [{key: stack[i] for key, stack in tensors.items()} for i in indices]
+            rows = {key: stack.unbind() for key, stack in tensors.items()}
+            return [{key: row[i] for key, row in rows.items()} for i in indices]
         return [{key[1:]: t for key, t in tensors.items() if key[0] == str(i)} for i in indices]
 
     def trainable(self, params: TensorDictBase) -> Tensors:
@@ -179,7 +181,8 @@ def _settings(critic: nn.Module) -> list[Any]:
             {
                 name: value.tolist() if isinstance(value, Tensor) else repr(value)
                 for name, value in vars(layer).items()
-                if name not in MODULE_INTERNALS
+                # TorchRL's MLP keeps the iterators that built it.
+                if name not in MODULE_INTERNALS and not isinstance(value, Iterator)
             },
         )
         for layer in critic.modules()
