@@ -81,6 +81,11 @@ class Architecture:
                 f"dense needs at least two hidden layers, but hidden_sizes is {sizes}. Add one."
             )
         checks.count("history", self.history, least=0)
+        if self.history and "history" in self.observation_keys:
+            raise InputError(
+                "the observation has an entry named 'history', the key that the window is written "
+                "to. Rename it with gymnasium.wrappers.TransformObservation."
+            )
         for name in ("history_layers", "history_heads", "history_size"):
             checks.count(name, getattr(self, name), least=1)
         if self.history_size % self.history_heads:
