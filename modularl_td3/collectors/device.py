@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torch import Tensor, nn
+from torch import nn
 from torchrl.collectors import BaseCollector
 from torchrl.envs import EnvBase
 
-from modularl_td3.collectors.rollouts import Policy, TensorRollout, TorchRLRollout
+from modularl_td3.collectors.acting import Policy
+from modularl_td3.collectors.rollouts import make_rollout, number_new_episodes
 from modularl_td3.envs.base import BatchedEnv
 from modularl_td3.envs.make import with_is_init
 from modularl_td3.errors import InputError
@@ -56,6 +57,11 @@ class DeviceCollector(BaseCollector):
             raise InputError(f"env is a {type(env).__name__}, not a TorchRL env. Use make_env.")
         if not callable(policy):
             raise InputError(f"policy is {policy!r}, but must be a TensorDict module.")
+        if isinstance(policy, nn.Module) and not hasattr(policy, "in_keys"):
+            raise InputError(
+                f"policy is a {type(policy).__name__}, which has no in_keys. "
+                "Wrap it in tensordict.nn.TensorDictModule(policy, ['observation'], ['action'])."
+            )
         if not isinstance(total_frames, Integral) or not (total_frames > 0 or total_frames == -1):
             raise InputError(f"total_frames is {total_frames!r}, but must be a count, or -1.")
         self.env = with_is_init(env) if "is_init" in getattr(policy, "in_keys", ()) else env
@@ -65,9 +71,8 @@ class DeviceCollector(BaseCollector):
         self.frames_per_batch = self.requested_frames_per_batch = frames_per_batch
         self.total_frames = total_frames
         self._frames = 0
-        rollout = TensorRollout if isinstance(env, BatchedEnv) else TorchRLRollout
-        self._rollout: Any = rollout(self.env, policy, compile=compile)
         self._traj_ids = torch.arange(self.num_envs, device=env.device)
+        self._rollout = make_rollout(self.env, policy, self._traj_ids, compile=compile)
         self.reset()
 
     @torch.no_grad()
@@ -77,9 +82,6 @@ class DeviceCollector(BaseCollector):
         if self.pre_collect_hook is not None:
             self.pre_collect_hook()
         batch = self._rollout.run(steps)
-        done = batch["next", "done"].reshape(self.num_envs, steps, -1).any(dim=-1)
-        batch["collector", "traj_ids"] = self._number_episodes(done).reshape(batch.shape)
-        batch.names = [*[None] * (batch.ndim - 1), "time"]
         self._frames += frames
         if self.post_collect_hook is not None:
             self.post_collect_hook(batch)
@@ -100,7 +102,7 @@ class DeviceCollector(BaseCollector):
         mask[... if index is None else index] = True
         self._rollout.reset(mask)
         if self._frames:
-            self._number_episodes(mask.reshape(-1, 1))
+            number_new_episodes(self._traj_ids, mask)
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         """Seed the env and start new episodes from that seed. Policy noise follows torch's RNG."""
@@ -132,7 +134,7 @@ class DeviceCollector(BaseCollector):
                 f"this one has {self.num_envs}. Build the env with the saved num_envs."
             )
         self._frames = state_dict["frames"]
-        self._traj_ids = state_dict["traj_ids"].to(self._traj_ids.device, copy=True)
+        self._traj_ids.copy_(state_dict["traj_ids"])
         if state_dict.get("policy"):
             self._module.load_state_dict(state_dict["policy"])
         if state_dict.get("env") is not None and self.restorable:
@@ -179,12 +181,3 @@ class DeviceCollector(BaseCollector):
                 f"{self.num_envs} environments, which all step together."
             )
         return frames // self.num_envs
-
-    def _number_episodes(self, done: Tensor) -> Tensor:
-        """Return each step's trajectory id, [env, time]. New ids go out by time, then by env."""
-        rank = done.T.flatten().cumsum(0).reshape(-1, self.num_envs).T
-        new_ids = torch.where(done, self._traj_ids.max() + rank, 0)
-        # Ids only grow, so a running maximum holds each one until the next episode begins.
-        ids = torch.cat([self._traj_ids.unsqueeze(1), new_ids], dim=1).cummax(dim=1).values
-        self._traj_ids = ids[:, -1].clone()
-        return ids[:, :-1].contiguous()

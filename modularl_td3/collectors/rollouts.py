@@ -1,120 +1,224 @@
-"""The two ways in which `DeviceCollector` steps an environment."""
+"""The ways in which `DeviceCollector` steps an environment, each as cheap as that env allows."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from abc import ABC, abstractmethod
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torch import Tensor, nn
-from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
+from torch import Tensor
+from torchrl.envs import EnvBase
 
 from modularl_td3.capture import Captured
-from modularl_td3.envs.base import DONE_KEYS, BatchedEnv, Observation
-from modularl_td3.envs.spaces import Key
+from modularl_td3.collectors.acting import (
+    Entries,
+    Policy,
+    act,
+    flat,
+    memory_keys,
+    modules,
+    under_next,
+)
+from modularl_td3.envs.base import DONE_KEYS, BatchedEnv, step_entries
+from modularl_td3.envs.gym.adapter import GymnasiumAdapter
 from modularl_td3.errors import InputError
 
-Policy = Callable[[TensorDictBase], TensorDictBase]
-Entries = dict[Key, Tensor]  # a flat TensorDict without the cost of one
+TRAJ_IDS = ("collector", "traj_ids")
+NEVER_SET = (*DONE_KEYS, ("next", "is_init"))  # flags that TorchRL's layout has all the same
+TAPE_STEPS, TAPE_BYTES = 256, 2**24
 
-CARRIED = "_carried"  # prefixes the outputs of a step that are the next step's inputs
+
+def make_rollout(env: EnvBase, policy: Policy, traj_ids: Tensor, *, compile: bool) -> Any:
+    if not isinstance(env, BatchedEnv):
+        return TorchRLRollout(env, policy, traj_ids, compile)
+    on_host = isinstance(env, GymnasiumAdapter) and env.device.type == "cpu"
+    return (ArrayRollout if on_host else TapeRollout)(env, policy, traj_ids, compile)
 
 
-class TensorRollout:
-    """Drives a `BatchedEnv` with bare tensors. A traceable one is captured with the policy."""
+def number_new_episodes(traj_ids: Tensor, ended: Tensor) -> None:
+    """Give the rows that ended the next free ids, in place."""
+    ended = ended.reshape(len(traj_ids), -1).any(dim=-1)
+    traj_ids.copy_(torch.where(ended, traj_ids.max() + ended.cumsum(0), traj_ids))
 
-    def __init__(self, env: BatchedEnv, policy: Policy, *, compile: bool) -> None:
-        self.env = env
-        self.policy = policy
-        self.inputs: Entries = {}  # what the policy sees next
-        self._memory = memory_keys(policy)
-        if env.traceable:
-            self._step = Captured(
-                self._whole_step, name="rollout", watch=modules(policy, env), enabled=compile
-            )
-        else:
-            self._act = Captured(
-                self._decide, name="policy", watch=modules(policy), enabled=compile
-            )
+
+class BatchedRollout(ABC):
+    """Drives a `BatchedEnv` with bare tensors, and builds one TensorDict at the end."""
+
+    inputs: Entries  # the observations and is_init that the policy sees next; changed in place
+    _captured: Captured  # takes the memory, and returns what the policy wrote
+
+    def __init__(self, env: BatchedEnv, policy: Policy, traj_ids: Tensor) -> None:
+        self.env, self.policy, self.traj_ids = env, policy, traj_ids
+        self._memory_keys = memory_keys(policy)
+        self._memory: Entries = {}  # of a recurrent policy
+        self._action_spec = env.full_action_spec["action"]
 
     def reset(self, mask: Tensor) -> None:
         mask = mask.reshape(-1, 1)
-        memory = {key: self.inputs[key] for key in self._memory if key in self.inputs}
-        inputs = self._next_inputs(self.env.restart(mask), memory, mask)
-        inputs["is_init"] = mask | self.inputs.get("is_init", False)
-        self.inputs = inputs
+        self._set_inputs(self.env.restart(mask) | {"is_init": mask | self.inputs["is_init"]})
 
     def run(self, steps: int) -> TensorDict:
-        rows = [self._take_step() for _ in range(steps)]
-        entries = {key: stack_in_time([row[key] for row in rows]) for key in rows[0]}
-        # These follow from the rest, so no step spends time on them.
-        done = entries["next", "terminated"] | entries["next", "truncated"]
-        entries["next", "done"] = done
-        for key in (*DONE_KEYS, ("next", "is_init")):
-            entries[key] = torch.zeros_like(done)
-        return TensorDict(entries, batch_size=(self.env.num_envs, steps), device=self.env.device)
+        with self._captured.repeating():
+            entries, written = self._run(steps)
+        for key, last in written[-1].items():
+            # A recurrent policy's very first step has no memory to read.
+            entries[key] = torch.stack([row.get(key, 0 * last) for row in written], dim=1)
+        shape = torch.Size((self.env.num_envs, steps))
+        return assemble(entries, shape, self.traj_ids.device)
 
     def save(self) -> dict[str, Any]:
-        return TensorDict(self.inputs).clone().to_dict()
+        return TensorDict(self.inputs | self._memory).clone().to_dict()
 
     def load(self, saved: dict[str, Any]) -> None:
-        self.inputs = flat(TensorDict(saved).to(self.env.device).clone())
+        entries = flat(TensorDict(saved).to(self.env.device).clone())
+        self._set_inputs(entries)
+        self._memory = {key: entries[key] for key in self._memory_keys if key in entries}
 
-    def _take_step(self) -> Entries:
-        inputs = self.inputs
-        if any(key not in inputs for key in self._memory):
-            return self._first_recurrent_step()
-        if not self.env.traceable:
-            row, self.inputs = self._apply(self._act(inputs))
-            return inputs | row
-        row = self._step(inputs)
-        self.inputs = {key: row[CARRIED, key] for key in inputs}
-        return inputs | {key: value for key, value in row.items() if key[0] != CARRIED}
+    @abstractmethod
+    def _run(self, steps: int) -> tuple[Entries, list[Entries]]:
+        """Return the usual entries as [env, time], and what else the policy wrote at each step."""
 
-    def _first_recurrent_step(self) -> Entries:
-        """Run eagerly: the memory's shape is known only once the policy has written it."""
-        inputs = self.inputs
-        row, self.inputs = self._apply(self._decide(inputs))
-        return {key: torch.zeros_like(self.inputs[key]) for key in self._memory} | inputs | row
-
-    def _whole_step(self, inputs: Entries) -> dict[Any, Tensor]:
-        row, inputs = self._apply(self._decide(inputs))
-        return row | {(CARRIED, key): value for key, value in inputs.items()}
-
-    def _decide(self, inputs: Entries) -> Entries:
-        written = act(self.policy, inputs, self.env)
-        expected = self.env.full_action_spec["action"].shape
-        if "action" not in written or written["action"].shape != expected:
-            shapes = {key: list(value.shape) for key, value in written.items()}
-            raise InputError(
-                f"the policy must write an 'action' of shape {list(expected)}, but wrote {shapes}."
-            )
+    def _call(self) -> Entries:
+        if not self._memory_keys:
+            return self._captured()
+        # The first step runs eagerly: the memory has a shape only once the policy has written it.
+        written = (self._captured if self._memory else self._captured.step)(self._memory)
+        self._memory = {key: written[under_next(key)] for key in self._memory_keys}
         return written
 
-    def _apply(self, written: Entries) -> tuple[Entries, Entries]:
-        """Step and reset; return the new entries of this step's row, and the next inputs."""
-        observation, reward, terminated, truncated = self.env.advance(written["action"])
-        row = written | {under_next(key): value for key, value in observation.items()}
-        row["next", "reward"] = reward
-        row["next", "terminated"] = terminated
-        row["next", "truncated"] = truncated
-        done = terminated | truncated
-        memory = {key: written[under_next(key)] for key in self._memory}
-        return row, self._next_inputs(self.env.restart(done), memory, done)
+    def _decide(self, memory: Entries | None = None) -> Entries:
+        is_init = self.inputs["is_init"]
+        memory = {
+            key: value.masked_fill(is_init.reshape(-1, *[1] * (value.ndim - 1)), 0)
+            for key, value in (memory or {}).items()
+        }
+        written = act(self.policy, self.inputs | memory, self.env.batch_size)
+        action, spec = written.get("action"), self._action_spec
+        if action is None or (action.shape, action.dtype) != (spec.shape, spec.dtype):
+            found = {key: (list(value.shape), value.dtype) for key, value in written.items()}
+            raise InputError(
+                f"the policy must write an 'action' of shape {list(spec.shape)} and dtype "
+                f"{spec.dtype}, but wrote {found}."
+            )
+        return memory | written
 
-    @staticmethod
-    def _next_inputs(observation: Observation, memory: Entries, is_init: Tensor) -> Entries:
-        inputs = observation | {"is_init": is_init}
-        for key, value in memory.items():
-            inputs[key] = value.masked_fill(is_init.reshape(-1, *[1] * (value.ndim - 1)), 0)
-        return inputs
+    def _set_inputs(self, entries: Entries) -> None:
+        for key, tensor in self.inputs.items():
+            tensor.copy_(entries[key])
+
+
+class TapeRollout(BatchedRollout):
+    """Each step writes its own row into a tape on the device, so that a call returns nothing.
+
+    On a traceable env the whole step is captured, and on any other the policy alone.
+    """
+
+    def __init__(self, env: Any, policy: Policy, traj_ids: Tensor, compile: bool) -> None:
+        super().__init__(env, policy, traj_ids)
+        self.inputs = flat(env.full_observation_spec.zero())
+        step, name = (self._whole_step, "rollout") if env.traceable else (self._decide, "policy")
+        watch = modules(policy, env if env.traceable else None)
+        self._captured = Captured(step, name=name, watch=watch, enabled=compile)
+
+        row = flat(env.fake_tensordict()) | {TRAJ_IDS: traj_ids}
+        row = {key: value for key, value in row.items() if key not in NEVER_SET}
+        row_bytes = sum(value.nbytes for value in row.values())
+        self._length = max(1, min(TAPE_STEPS, TAPE_BYTES // row_bytes))
+        self._tape = {
+            key: value.new_zeros(self._length, *value.shape) for key, value in row.items()
+        }
+        self._cursor = traj_ids.new_zeros(1)
+        self._views: dict[int, Entries] = {}  # by number of steps; slicing costs more than copying
+
+    def _run(self, steps: int) -> tuple[Entries, list[Entries]]:
+        call = self._call if self.env.traceable else lambda: self._apply(self._call())
+        parts, written = [], []
+        for start in range(0, steps, self._length):
+            count = min(self._length, steps - start)
+            self._cursor.zero_()
+            written += [call() for _ in range(count)]
+            parts.append(self._read_tape(count))
+        entries = parts[0]
+        if len(parts) > 1:
+            entries = {key: torch.cat([part[key] for part in parts], dim=1) for key in entries}
+        for key in NEVER_SET:
+            entries[key] = torch.zeros_like(entries["is_init"])
+        return entries, written
+
+    def _whole_step(self, *memory: Entries) -> Entries:
+        return self._apply(self._decide(*memory))
+
+    def _apply(self, written: Entries) -> Entries:
+        action = written.pop("action")
+        after = step_entries(self.env.advance(action.clone()))  # a task may change its action
+        row = {under_next(key): value for key, value in after.items()}
+        row |= self.inputs | {"action": action, TRAJ_IDS: self.traj_ids}
+        for key, track in self._tape.items():
+            track.index_copy_(0, self._cursor, row[key].unsqueeze(0))
+        self._cursor.add_(1)
+        number_new_episodes(self.traj_ids, after["done"])
+        self._set_inputs(self.env.restart(after["done"]) | {"is_init": after["done"]})
+        return written
+
+    def _read_tape(self, count: int) -> Entries:
+        if count not in self._views:
+            tracks = self._tape.items()
+            self._views[count] = {key: track[:count].transpose(0, 1) for key, track in tracks}
+        return {
+            key: view.clone(memory_format=torch.contiguous_format)
+            for key, view in self._views[count].items()
+        }
+
+
+class ArrayRollout(BatchedRollout):
+    """For Gymnasium on the CPU. All but the policy is NumPy, whose calls cost far less."""
+
+    env: GymnasiumAdapter
+
+    def __init__(self, env: Any, policy: Policy, traj_ids: Tensor, compile: bool) -> None:
+        super().__init__(env, policy, traj_ids)
+        self._is_init = np.zeros((env.num_envs, 1), np.bool_)
+        inputs = env.observations | {"is_init": self._is_init}
+        self.inputs = {key: torch.from_numpy(array) for key, array in inputs.items()}
+        self._captured = Captured(
+            self._decide, name="policy", watch=modules(policy), enabled=compile
+        )
+        self._action = self._action_spec.zero().numpy()
+        self._before = inputs | {"action": self._action, TRAJ_IDS: traj_ids.numpy()}
+        self._after = {under_next(key): array for key, array in env.observations.items()} | {
+            ("next", "reward"): env.rewards[:, None],
+            ("next", "terminated"): env.terminations[:, None],
+            ("next", "truncated"): env.truncations[:, None],
+        }
+
+    def _run(self, steps: int) -> tuple[Entries, list[Entries]]:
+        env, step_env, action, is_init = self.env, self.env.step_arrays, self._action, self._is_init
+        arrays: dict[Any, np.ndarray] = {}
+        before, after = (_tracks(live, steps, arrays) for live in (self._before, self._after))
+        written = []
+        for step in range(steps):
+            written.append(self._call())
+            action[...] = written[-1].pop("action").numpy()
+            for track, live in before:
+                track[step] = live
+            ended = step_env(action)
+            for track, live in after:
+                track[step] = live
+            is_init.fill(False)
+            if ended:
+                is_init[:, 0] = env.terminations | env.truncations
+                number_new_episodes(self.traj_ids, self.inputs["is_init"])
+                env.reset_arrays(is_init[:, 0])
+        arrays["next", "done"] = done = arrays["next", "terminated"] | arrays["next", "truncated"]
+        arrays |= {key: np.zeros(done.shape, np.bool_) for key in NEVER_SET}
+        return {key: torch.from_numpy(array) for key, array in arrays.items()}, written
 
 
 class TorchRLRollout:
     """Drives any other TorchRL env through `step_and_maybe_reset`. Only the policy is captured."""
 
-    def __init__(self, env: EnvBase, policy: Policy, *, compile: bool) -> None:
-        self.env = env
+    def __init__(self, env: EnvBase, policy: Policy, traj_ids: Tensor, compile: bool) -> None:
+        self.env, self.traj_ids = env, traj_ids
         self._known = [*env.observation_keys, *env.state_keys, *env.done_keys]
         for key in memory_keys(policy):
             if key not in self._known:
@@ -123,12 +227,12 @@ class TorchRLRollout:
                     "Append a torchrl.envs.TensorDictPrimer for it to the env."
                 )
         self._act = Captured(
-            lambda inputs: act(policy, inputs, env),
+            lambda inputs: act(policy, inputs, env.batch_size),
             name="policy",
             watch=modules(policy),
             enabled=compile,
         )
-        self._current: TensorDictBase | None = None
+        self._current: Any = None
 
     def reset(self, mask: Tensor) -> None:
         if self._current is None or mask.all():
@@ -139,57 +243,33 @@ class TorchRLRollout:
         self._current = self.env.reset(self._current, select_reset_only=True)
 
     def run(self, steps: int) -> TensorDictBase:
-        assert self._current is not None
         rows = []
         for _ in range(steps):
             current = self._current.clone()  # the env may have handed out its own state
             entries = flat(current)
             current.update(self._act({key: entries[key] for key in self._known if key in entries}))
             row, self._current = self.env.step_and_maybe_reset(current)
-            rows.append(row.clone())
-        return torch.stack(rows, dim=len(self.env.batch_size))
+            rows.append(row.copy().set(TRAJ_IDS, self.traj_ids.reshape(row.shape)).clone())
+            number_new_episodes(self.traj_ids, row["next", "done"])
+        batch = torch.stack(rows, dim=len(self.env.batch_size))
+        return batch.refine_names(..., "time")
 
 
-def act(policy: Policy, inputs: Entries, env: EnvBase) -> Entries:
-    """Run the policy as it behaves in collection, and return the entries that it wrote."""
-    tensordict = TensorDict(inputs, batch_size=env.batch_size)
-    with torch.no_grad(), set_exploration_type(ExplorationType.RANDOM), in_eval_mode(policy):
-        entries = flat(policy(tensordict))
-    # A copy, because a policy may hand out a buffer that its next call overwrites.
-    return {key: value.clone() for key, value in entries.items() if value is not inputs.get(key)}
+def _tracks(live: dict[Any, np.ndarray], steps: int, arrays: dict) -> list[tuple[np.ndarray, ...]]:
+    """Add an [env, time] array for each live one; pair a time-first view of it with its source."""
+    for key, array in live.items():
+        arrays[key] = np.empty((len(array), steps, *array.shape[1:]), array.dtype)
+    return [(arrays[key].swapaxes(0, 1), array) for key, array in live.items()]
 
 
-@contextmanager
-def in_eval_mode(policy: Policy) -> Iterator[None]:
-    """Leave each module's flag as it was: a learner may be training the same networks."""
-    training = [part for root in modules(policy) for part in root.modules() if part.training]
-    for part in training:
-        part.training = False
-    try:
-        yield
-    finally:
-        for part in training:
-            part.training = True
-
-
-def memory_keys(policy: Policy) -> list[Key]:
-    """The keys that a recurrent policy writes under "next", to read them a step later."""
-    written = [key for key in getattr(policy, "out_keys", ()) if isinstance(key, tuple)]
-    return [key[1] if len(key) == 2 else key[1:] for key in written if key[0] == "next"]
-
-
-def stack_in_time(tensors: list[Tensor]) -> Tensor:
-    # One transposing copy is quicker than a stack along dimension 1, which scatters each step.
-    return torch.stack(tensors).transpose(0, 1).contiguous()
-
-
-def under_next(key: Key) -> tuple[str, ...]:
-    return ("next", key) if isinstance(key, str) else ("next", *key)
-
-
-def flat(tensordict: TensorDictBase) -> Entries:
-    return dict(tensordict.items(include_nested=True, leaves_only=True))
-
-
-def modules(*candidates: object) -> list[nn.Module]:
-    return [candidate for candidate in candidates if isinstance(candidate, nn.Module)]
+def assemble(entries: Entries, shape: torch.Size, device: torch.device) -> TensorDict:
+    """Build the batch without TensorDict's checks, which would cost as much as ten steps."""
+    leaves: dict[str, Any] = {}
+    branches: dict[str, Entries] = {}
+    for key, value in entries.items():
+        if isinstance(key, str):
+            leaves[key] = value
+        else:
+            branches.setdefault(key[0], {})[key[1] if len(key) == 2 else key[1:]] = value
+    leaves |= {name: assemble(branch, shape, device) for name, branch in branches.items()}
+    return TensorDict._new_unsafe(leaves, shape, device, names=[None, "time"], nested=False)

@@ -76,6 +76,9 @@ class TensorEnv(BatchedEnv):
         """Return an [N, ...] tensor, or dicts of them laid out like a Dict observation space."""
 
     def advance(self, action: Tensor) -> Outcome:
+        expected = self.full_action_spec["action"].shape
+        if action.shape != expected:
+            raise self._wrong_shape("action", action, str(list(expected)))
         # The task gets copies, so it may change them or hand them on under other names.
         state = {name: buffer.clone() for name, buffer in self.state.named_buffers()}
         if not state:
@@ -113,8 +116,8 @@ class TensorEnv(BatchedEnv):
         for name, saved in snapshot.items():
             if name not in buffers or buffers[name].shape != saved.shape:
                 raise InputError(
-                    f"the snapshot's {name!r} of shape {list(saved.shape)} does not fit this "
-                    f"{type(self).__name__}. Restore it into the same task with the same num_envs."
+                    f"the snapshot's entry {name!r} does not fit this {type(self).__name__}. "
+                    "Restore it into the same task, with the same backend and num_envs."
                 )
         for name, saved in snapshot.items():
             buffers[name].copy_(saved)
@@ -160,6 +163,11 @@ class TensorEnv(BatchedEnv):
         return observation
 
     def _column(self, name: str, value: Tensor) -> Tensor:
+        if not isinstance(value, Tensor):
+            raise InputError(
+                f"{type(self).__name__}'s {name} is a {type(value).__name__}, but must be a "
+                "tensor with one row per environment."
+            )
         if value.shape not in ((self.num_envs,), (self.num_envs, 1)):
             raise self._wrong_shape(name, value, f"[{self.num_envs}] or [{self.num_envs}, 1]")
         return value.reshape(-1, 1)

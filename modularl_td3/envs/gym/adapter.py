@@ -9,14 +9,17 @@ import torch
 from gymnasium.spaces import Discrete
 from torch import Tensor
 
-from modularl_td3.envs.base import BatchedEnv, Observation
+from modularl_td3.envs.base import BatchedEnv, Observation, Outcome
 from modularl_td3.envs.spaces import leaves
 from modularl_td3.errors import InputError
 
+FLOAT32 = np.dtype(np.float32)
+
 
 class GymnasiumAdapter(BatchedEnv):
-    """Copies observations into arrays of its own, since an environment may reuse those it returns.
+    """Keeps the latest step in arrays of its own, which it only ever changes in place.
 
+    `advance` and `restart` hand out copies of them; `DeviceCollector` reads them directly.
     The simulation runs on the CPU. On another device, tensors are copied there and back.
     """
 
@@ -35,10 +38,31 @@ class GymnasiumAdapter(BatchedEnv):
             device=device,
         )
         self._action_space: Any = action_space
-        self._current = [
-            (leaf, np.zeros((num_envs, *leaf.shape), leaf.dtype))
-            for leaf in leaves(observation_space)
-        ]
+        self._action_shape = (num_envs, *self._action_space.shape)
+        self._leaves = list(leaves(observation_space))
+        self.observations = {
+            leaf.key: np.zeros((num_envs, *leaf.shape), leaf.dtype) for leaf in self._leaves
+        }
+        self.rewards = np.zeros(num_envs, np.float32)
+        self.terminations = np.zeros(num_envs, np.bool_)
+        self.truncations = np.zeros(num_envs, np.bool_)
+
+    @abstractmethod
+    def step_arrays(self, actions: np.ndarray) -> bool:
+        """Step every environment and fill the arrays. Return whether any episode ended."""
+
+    @abstractmethod
+    def reset_arrays(self, rows: np.ndarray) -> None:
+        """Reset the rows where `rows` ([N], bool) is set, and write their observations."""
+
+    def advance(self, action: Tensor) -> Outcome:
+        self.step_arrays(action.numpy(force=True))
+        signals = (self.rewards, self.terminations, self.truncations)
+        return Outcome(self._observation(), *(self._copy(array[:, None]) for array in signals))
+
+    def restart(self, mask: Tensor) -> Observation:
+        self.reset_arrays(mask.numpy(force=True).flatten())
+        return self._observation()
 
     def frame(self) -> np.ndarray:
         """Draw environment 0 as an [H, W, 3] uint8 array."""
@@ -58,34 +82,33 @@ class GymnasiumAdapter(BatchedEnv):
     @abstractmethod
     def _render(self) -> Any: ...
 
-    def _actions(self, action: Tensor) -> np.ndarray:
+    def _in_space(self, actions: np.ndarray) -> np.ndarray:
         """Copy the actions, so that an environment which edits them leaves the stored ones be."""
         space = self._action_space
-        actions = action.numpy(force=True).astype(space.dtype).reshape(self.num_envs, *space.shape)
+        actions = actions.astype(space.dtype).reshape(self._action_shape)
+        if space.dtype == FLOAT32:
+            return actions
         if isinstance(space, Discrete):
             return actions + space.start
-        if space.dtype != np.float32:  # a bound such as 0.1 lies further out in float32
-            return actions.clip(space.low, space.high)
-        return actions
+        return actions.clip(space.low, space.high)  # a bound of 0.1 lies further out in float32
 
     def _write(self, row: int, observation: Any) -> None:
-        for leaf, array in self._current:
-            value = leaf.pick(observation)
-            if np.shape(value) != leaf.space.shape:
+        for leaf in self._leaves:
+            value = np.asarray(leaf.pick(observation))
+            if value.shape != leaf.space.shape:
                 raise InputError(
-                    f"the environment returned {leaf.key!r} with shape {np.shape(value)}, but its "
+                    f"the environment returned {leaf.key!r} with shape {value.shape}, but its "
                     f"observation_space says {leaf.space.shape}. Make the two agree."
                 )
-            if isinstance(leaf.space, Discrete):
+            if not value.ndim and isinstance(leaf.space, Discrete):
                 value = np.arange(leaf.space.n) == value - leaf.space.start
-            array[row] = value
+            self.observations[leaf.key][row] = value
 
     def _observation(self) -> Observation:
-        return {leaf.key: self._tensor(array.copy()) for leaf, array in self._current}
+        return {key: self._copy(array) for key, array in self.observations.items()}
 
-    def _tensor(self, array: np.ndarray) -> Tensor:
-        tensor = torch.from_numpy(array)
-        return tensor if self.device.type == "cpu" else tensor.to(self.device)
+    def _copy(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array.copy()).to(self.device)
 
 
 def cannot_draw(env: object) -> InputError:

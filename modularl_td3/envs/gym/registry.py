@@ -1,6 +1,7 @@
 """From a Gymnasium id to an environment, with errors that say what to do."""
 
 import importlib
+import warnings
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
@@ -26,7 +27,26 @@ def find(env_id: str) -> EnvSpec:
 
 def build(spec: EnvSpec) -> gym.Env:
     if str(spec.entry_point).startswith("gymnasium.envs.mujoco"):
-        import_extra("mujoco", extra="mujoco", purpose=spec.id)
+        return _make_mujoco(spec)
+    return _make(spec)
+
+
+def _make_mujoco(spec: EnvSpec) -> gym.Env:
+    """MuJoCo would print a notice about half_cheetah.xml, and write it to ./MUJOCO_LOG.TXT."""
+    mujoco = import_extra("mujoco", extra="mujoco", purpose=spec.id)
+    handler = mujoco.get_mju_user_warning()
+    notices: list[str] = []
+    mujoco.set_mju_user_warning(notices.append)
+    try:
+        return _make(spec)
+    finally:
+        mujoco.set_mju_user_warning(handler)
+        for notice in notices:
+            if "settotalmass" not in notice:
+                warnings.warn(f"MuJoCo: {notice}", stacklevel=1)
+
+
+def _make(spec: EnvSpec) -> gym.Env:
     source = getattr(spec.entry_point, "__module__", None) or str(spec.entry_point)
     try:
         return gym.make(spec, disable_env_checker=True)

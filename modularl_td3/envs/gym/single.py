@@ -6,9 +6,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch
-from torch import Tensor
 
-from modularl_td3.envs.base import Observation, Outcome, Snapshot
+from modularl_td3.envs.base import Snapshot
 from modularl_td3.envs.gym import state
 from modularl_td3.envs.gym.adapter import GymnasiumAdapter, cannot_draw
 from modularl_td3.errors import InputError
@@ -32,22 +31,20 @@ class GymnasiumEnvs(GymnasiumAdapter):
         self._pending_seeds: dict[int, int] = {}  # Gymnasium takes a seed only with a reset
         self.is_closed = False
 
-    def advance(self, action: Tensor) -> Outcome:
-        actions = self._actions(action)
-        reward = np.empty((self.num_envs, 1), np.float32)
-        terminated = np.empty((self.num_envs, 1), np.bool_)
-        truncated = np.empty((self.num_envs, 1), np.bool_)
+    def step_arrays(self, actions: np.ndarray) -> bool:
+        actions = self._in_space(actions)
+        ended = False
         for row, env in enumerate(self.envs):
-            observation, reward[row], terminated[row], truncated[row], _ = env.step(actions[row])
+            observation, self.rewards[row], terminated, truncated, _ = env.step(actions[row])
+            self.terminations[row], self.truncations[row] = terminated, truncated
             self._write(row, observation)
-        return Outcome(self._observation(), *map(self._tensor, (reward, terminated, truncated)))
+            ended = ended or terminated or truncated
+        return ended
 
-    def restart(self, mask: Tensor) -> Observation:
-        for row, (chosen,) in enumerate(mask.tolist()):
-            if chosen:
-                observation, _ = self.envs[row].reset(seed=self._pending_seeds.pop(row, None))
-                self._write(row, observation)
-        return self._observation()
+    def reset_arrays(self, rows: np.ndarray) -> None:
+        for row in rows.nonzero()[0].tolist():
+            observation, _ = self.envs[row].reset(seed=self._pending_seeds.pop(row, None))
+            self._write(row, observation)
 
     def snapshot(self) -> Snapshot | None:
         if not all(map(state.is_known, self.envs)):
@@ -56,10 +53,7 @@ class GymnasiumEnvs(GymnasiumAdapter):
             str(row): {
                 "simulator": state.save(env),
                 "pending_seed": self._pending_seeds.get(row),
-                "observation": {
-                    str(index): torch.tensor(array[row])
-                    for index, (_, array) in enumerate(self._current)
-                },
+                "observation": [torch.tensor(array[row]) for array in self.observations.values()],
             }
             for row, env in enumerate(self.envs)
         }
@@ -78,8 +72,8 @@ class GymnasiumEnvs(GymnasiumAdapter):
             state.load(env, saved["simulator"])
             if saved["pending_seed"] is not None:
                 self._pending_seeds[row] = saved["pending_seed"]
-            for index, (_, array) in enumerate(self._current):
-                array[row] = saved["observation"][str(index)].numpy(force=True)
+            for array, value in zip(self.observations.values(), saved["observation"], strict=True):
+                array[row] = value.numpy(force=True)
 
     def enable_frames(self) -> None:
         env = self.envs[0]

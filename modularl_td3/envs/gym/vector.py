@@ -16,9 +16,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from gymnasium.vector.utils import iterate
 from gymnasium.wrappers import TransformObservation
 from gymnasium.wrappers.vector import NormalizeObservation
-from torch import Tensor
 
-from modularl_td3.envs.base import Observation, Outcome
 from modularl_td3.envs.gym.adapter import GymnasiumAdapter, cannot_draw
 from modularl_td3.envs.gym.single import GymnasiumEnvs
 from modularl_td3.errors import InputError
@@ -52,26 +50,21 @@ class GymnasiumVectorEnv(GymnasiumAdapter):
         self._pending_seed: int | None = None
         self.is_closed = False
 
-    def advance(self, action: Tensor) -> Outcome:
-        observations, reward, terminated, truncated, info = self.vector_env.step(
-            self._actions(action)
-        )
+    def step_arrays(self, actions: np.ndarray) -> bool:
+        step = self.vector_env.step(self._in_space(actions))
+        observations, self.rewards[:], self.terminations[:], self.truncations[:], info = step
+        ended = self.terminations | self.truncations
         self._restarted.clear()
         for row, observation in enumerate(self._rows(observations)):
-            if self._same_step and (terminated[row] or truncated[row]):
+            if self._same_step and ended[row]:
                 self._restarted[row] = observation
                 is_list = isinstance(info, list)  # behind DictInfoToList
                 observation = info[row]["final_obs"] if is_list else info["final_obs"][row]
             self._write(row, observation)
-        return Outcome(
-            self._observation(),
-            self._tensor(np.array(reward, np.float32).reshape(-1, 1)),
-            self._tensor(np.array(terminated, np.bool_).reshape(-1, 1)),
-            self._tensor(np.array(truncated, np.bool_).reshape(-1, 1)),
-        )
+        return bool(ended.any())
 
-    def restart(self, mask: Tensor) -> Observation:
-        rows = mask.numpy(force=True).flatten()
+    def reset_arrays(self, rows: np.ndarray) -> None:
+        rows = rows.copy()
         # A new seed must reach every row, so it waits for a reset of them all.
         if not (self._pending_seed is not None and rows.all()):
             for row in [row for row in self._restarted if rows[row]]:
@@ -85,7 +78,6 @@ class GymnasiumVectorEnv(GymnasiumAdapter):
                 self._write(row, observation)
         elif rows.any():
             self._reset_some(rows)
-        return self._observation()
 
     def enable_frames(self) -> None:
         if self.vector_env.render_mode != "rgb_array":
@@ -97,12 +89,12 @@ class GymnasiumVectorEnv(GymnasiumAdapter):
             self.vector_env.close()
 
     def _reset_some(self, rows: np.ndarray) -> None:
-        before = [array[~rows] for _, array in self._current]
+        before = [array[~rows] for array in self.observations.values()]
         observations, _ = self.vector_env.reset(options={"reset_mask": rows.copy()})
         for row, observation in enumerate(self._rows(observations)):
             if rows[row] or not self._obeys_masks:
                 self._write(row, observation)
-        after = [array[~rows] for _, array in self._current]
+        after = [array[~rows] for array in self.observations.values()]
         if not all(map(partial(np.array_equal, equal_nan=True), before, after)):
             raise InputError(
                 f"{self.vector_env} changed every row when asked to reset only some, so episodes "
