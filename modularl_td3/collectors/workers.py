@@ -56,16 +56,22 @@ class WorkerCollector(WorkerPool):
         try:
             return self._torchrl.map_fn("serve", [(request,) for request in requests])
         except (EOFError, OSError, RuntimeError, ValueError):  # by where TorchRL meets the death
-            # TorchRL may have gone on to end the others, and has then closed their handles.
-            processes = {i: p for i, p in enumerate(self._torchrl.procs) if not p._closed}
-            ended = connection.wait([p.sentinel for p in processes.values()], SECONDS_TO_CLOSE)
-            for index, process in processes.items():
-                if process.sentinel in ended:
-                    process.join()
-                    raise RunError(
-                        f"worker {index} (process {process.pid}) {_fate(process.exitcode)}."
-                    ) from None
-            raise
+            if (death := self._death()) is None:
+                raise
+            raise RunError(death) from None
+
+    def _death(self) -> str | None:
+        # TorchRL may have gone on to end the others with SIGTERM, and to close their handles.
+        processes = {i: p for i, p in enumerate(self._torchrl.procs) if not p._closed}
+        ended = connection.wait([p.sentinel for p in processes.values()], SECONDS_TO_CLOSE)
+        dead = [index for index, process in processes.items() if process.sentinel in ended]
+        if not dead:
+            return None
+        for index in dead:
+            processes[index].join()
+        first = min(dead, key=lambda index: processes[index].exitcode == -signal.SIGTERM)
+        process = processes[first]
+        return f"worker {first} (process {process.pid}) {_fate(process.exitcode)}."
 
     def _stop(self) -> None:
         with _thread_count_kept():
