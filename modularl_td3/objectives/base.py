@@ -1,18 +1,16 @@
 """What a TD3 loss needs besides its equations: networks, keys and TorchRL's interface."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, Self
 
 from tensordict import NestedKey, TensorDict, TensorDictBase, TensorDictParams, unravel_key
 from tensordict.nn import TensorDictModule, dispatch
 from torch import Tensor, nn
 from torchrl.data import TensorSpec
-from torchrl.objectives import LossModule, ValueEstimators
-from torchrl.objectives.utils import dispatch_value_estimator
 
 from modularl_td3.errors import InputError
 from modularl_td3.objectives import arguments, batches
+from modularl_td3.objectives.bootstrapping import BootstrappingLoss
 from modularl_td3.objectives.networks import (
     Tensors,
     as_params,
@@ -27,26 +25,8 @@ from modularl_td3.objectives.noise import TargetNoise
 SATURATED = 0.99  # of the half-range
 
 
-class ActorCriticLoss(LossModule):
+class ActorCriticLoss(BootstrappingLoss):
     """Holds an actor, its critics and their targets. Subclasses write the two losses."""
-
-    @dataclass
-    class _AcceptedKeys:
-        action: NestedKey = "action"
-        state_action_value: NestedKey = "state_action_value"
-        reward: NestedKey = "reward"
-        done: NestedKey = "done"
-        terminated: NestedKey = "terminated"
-        priority: NestedKey = "td_error"
-        priority_weight: NestedKey = "priority_weight"
-
-    default_keys = _AcceptedKeys
-    default_value_estimator = ValueEstimators.TD0
-    SUPPORTED_VALUE_ESTIMATORS: tuple[ValueEstimators, ...] = (
-        ValueEstimators.TD0,
-        ValueEstimators.TD1,
-        ValueEstimators.TDLambda,
-    )
 
     actor_network: TensorDictModule
     actor_network_params: TensorDictParams
@@ -167,11 +147,6 @@ class ActorCriticLoss(LossModule):
         with evaluating(*self._critics.members):
             return self._evaluate(tensors, pair, first_only=first_only)
 
-    def _bootstrap(self, batch: TensorDictBase, next_value: Tensor) -> Tensor:
-        """Return r + γⁿ (1 - terminated) `next_value`, or what another estimator makes of it."""
-        outcome = batches.outcome(batch, self.tensor_keys, next_value)
-        return self.value_estimator.value_estimate(outcome)
-
     def _value_result(
         self, batch: TensorDictBase, losses: Tensor, q: Tensor, target: Tensor, **metadata: Tensor
     ) -> tuple[Tensor, dict[str, Tensor]]:
@@ -232,15 +207,6 @@ class ActorCriticLoss(LossModule):
     def in_keys(self, keys: list[NestedKey]) -> None:
         self._in_keys = keys
 
-    @property
-    def gamma(self) -> Tensor:
-        return self._value_estimator.gamma
-
-    @gamma.setter
-    def gamma(self, gamma: float) -> None:
-        self.gamma.fill_(arguments.discount(gamma))
-        self._bootstraps = gamma != 0
-
     policy_noise = property(
         lambda self: float(self.target_noise.sigma),
         lambda self, sigma: setattr(self.target_noise, "sigma", sigma),
@@ -250,18 +216,6 @@ class ActorCriticLoss(LossModule):
         lambda self, clip: setattr(self.target_noise, "clip", clip),
     )
 
-    def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> Self:
-        """Choose TD(0), TD(1) or TD(λ). The discount stays as it is unless `gamma` is given."""
-        value_type, settings = self._prepare_value_estimator_kwargs(value_type, **hyperparams)
-        if value_type is not None:
-            settings = {"value_network": None, "device": self._default_device, **settings}
-            settings["gamma"] = arguments.discount(settings["gamma"])
-            supported = self.SUPPORTED_VALUE_ESTIMATORS
-            dispatch_value_estimator(self, value_type, supported=supported, **settings)
-        self._forward_value_estimator_keys()
-        self._read_gamma()
-        return self
-
     def reset_parameters_recursive(self) -> None:
         """Initialise every network afresh, and make the targets equal to them."""
         for network in self.actor_network, *self._critics.members:
@@ -270,12 +224,10 @@ class ActorCriticLoss(LossModule):
             if f"target_{name}" in self._modules:
                 self._modules[f"target_{name}"].data.update_(self._modules[name].data)
 
-    def _forward_value_estimator_keys(self, **changed: NestedKey) -> None:
-        keys = self.tensor_keys
-        flags = {"reward": keys.reward, "done": keys.done, "terminated": keys.terminated}
-        self.value_estimator.set_keys(value=keys.state_action_value, **flags)
+    def set_keys(self, **changed: NestedKey) -> None:
+        super().set_keys(**changed)
         if "action" in changed and isinstance(self.target_noise, TargetNoise):
-            self.target_noise.action_key = keys.action
+            self.target_noise.action_key = self.tensor_keys.action
 
     def _make_vmap(self) -> None:
         """`set_vmap_randomness` calls this, but nothing is cached here."""
@@ -289,10 +241,6 @@ class ActorCriticLoss(LossModule):
     def _relink(self) -> None:
         install(self.actor_network, leaves(self.actor_network_params))
         self._critics.link(self.qvalue_network_params)
-
-    def _read_gamma(self) -> None:
-        gamma = getattr(self, "gamma", None)
-        self._bootstraps = gamma is None or gamma.is_meta or bool(gamma.any())
 
     def _after_load(self, _: Any) -> None:
         self._relink()

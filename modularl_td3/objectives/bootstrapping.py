@@ -1,0 +1,68 @@
+"""The Bellman backup, through TorchRL's value estimators."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
+from torchrl.objectives import LossModule, ValueEstimators
+from torchrl.objectives.utils import dispatch_value_estimator
+
+from modularl_td3.objectives import arguments, batches
+
+
+class BootstrappingLoss(LossModule):
+    """A loss with TD3's keys and a value estimator, whose buffer holds the discount."""
+
+    @dataclass
+    class _AcceptedKeys:
+        action: NestedKey = "action"
+        state_action_value: NestedKey = "state_action_value"
+        reward: NestedKey = "reward"
+        done: NestedKey = "done"
+        terminated: NestedKey = "terminated"
+        priority: NestedKey = "td_error"
+        priority_weight: NestedKey = "priority_weight"
+
+    default_keys = _AcceptedKeys
+    default_value_estimator = ValueEstimators.TD0
+    SUPPORTED_VALUE_ESTIMATORS: tuple[ValueEstimators, ...] = (
+        ValueEstimators.TD0,
+        ValueEstimators.TD1,
+        ValueEstimators.TDLambda,
+    )
+
+    @property
+    def gamma(self) -> Tensor:
+        return self._value_estimator.gamma
+
+    @gamma.setter
+    def gamma(self, gamma: float) -> None:
+        self.gamma.fill_(arguments.discount(gamma))
+        self._bootstraps = gamma != 0
+
+    def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> Self:
+        """Choose TD(0), TD(1) or TD(λ). The discount stays as it is unless `gamma` is given."""
+        value_type, settings = self._prepare_value_estimator_kwargs(value_type, **hyperparams)
+        if value_type is not None:
+            settings = {"value_network": None, "device": self._default_device, **settings}
+            settings["gamma"] = arguments.discount(settings["gamma"])
+            supported = self.SUPPORTED_VALUE_ESTIMATORS
+            dispatch_value_estimator(self, value_type, supported=supported, **settings)
+        self._forward_value_estimator_keys()
+        self._read_gamma()
+        return self
+
+    def _bootstrap(self, batch: TensorDictBase, next_value: Tensor) -> Tensor:
+        """Return r + γⁿ (1 - terminated) `next_value`, or what another estimator makes of it."""
+        outcome = batches.outcome(batch, self.tensor_keys, next_value)
+        return self.value_estimator.value_estimate(outcome)
+
+    def _forward_value_estimator_keys(self, **_: NestedKey) -> None:
+        keys = self.tensor_keys
+        flags = {"reward": keys.reward, "done": keys.done, "terminated": keys.terminated}
+        self.value_estimator.set_keys(value=keys.state_action_value, **flags)
+
+    def _read_gamma(self) -> None:
+        gamma = getattr(self, "gamma", None)
+        self._bootstraps = gamma is None or gamma.is_meta or bool(gamma.any())
