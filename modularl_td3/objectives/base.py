@@ -116,10 +116,11 @@ class ActorCriticLoss(BootstrappingLoss):
 
     def _target_act(self, batch: TensorDictBase) -> TensorDictBase:
         """Return (s', π'(s'))."""
-        params = self.target_actor_network_params if self.delay_actor else self.actor_network_params
         state = batches.next_state(batch, self._state_keys())
         with evaluating(self.actor_network):
-            return run(self.actor_network, leaves(params), state)
+            if any(map(nn.parameter.is_lazy, self.actor_network_params.parameters())):
+                self._act(batch)  # gives lazy layers their weights, which the targets then copy
+            return run(self.actor_network, self._target_tensors("actor_network_params"), state)
 
     def _smooth(self, pair: TensorDictBase) -> TensorDictBase:
         pair, key = self.target_noise(pair), self.tensor_keys.action
@@ -135,11 +136,8 @@ class ActorCriticLoss(BootstrappingLoss):
         return self._evaluate(tensors, batch)
 
     def _target_q(self, pair: TensorDictBase) -> Tensor:
-        params = (
-            self.target_qvalue_network_params if self.delay_qvalue else self.qvalue_network_params
-        )
         with evaluating(*self._critics.members):
-            return self._evaluate(leaves(params), pair)
+            return self._evaluate(self._target_tensors("qvalue_network_params"), pair)
 
     def _frozen_q(self, pair: TensorDictBase, *, first_only: bool = False) -> Tensor:
         """Return the critics' outputs with gradients to their inputs alone."""
@@ -177,6 +175,10 @@ class ActorCriticLoss(BootstrappingLoss):
         if self.deactivate_vmap:
             return self._critics.looped(tensors, inputs, key)
         return self._critics.batched(tensors, inputs, key, self.vmap_randomness)
+
+    def _target_tensors(self, name: str) -> Tensors:
+        delayed = f"target_{name}" in self._modules
+        return leaves(getattr(self, f"target_{name}" if delayed else name))
 
     def _held_out(self) -> set[int]:
         return set(map(id, self.actor_parameters())) if self.separate_losses else set()

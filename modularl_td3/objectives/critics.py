@@ -179,7 +179,9 @@ def _settings(critic: nn.Module) -> list[Any]:
             layer.training,
             [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()],
             {
-                name: value.tolist() if isinstance(value, Tensor) else repr(value)
+                name: value.tolist()
+                if torch.is_tensor(value) and not value.is_meta
+                else repr(value)
                 for name, value in vars(layer).items()
                 # TorchRL's MLP keeps the iterators that built it.
                 if name not in MODULE_INTERNALS and not isinstance(value, Iterator)
