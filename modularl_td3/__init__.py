@@ -1,1 +1,77 @@
-"""TD3 and its relatives as TorchRL components."""
+"""TD3 and its relatives as TorchRL components.
+
+Each name is imported on first use, so that nobody pays for the parts they leave alone.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from modularl_td3.collectors.device import DeviceCollector as DeviceCollector
+    from modularl_td3.envs.make import make_env as make_env
+    from modularl_td3.envs.tensor_env import TensorEnv as TensorEnv
+    from modularl_td3.errors import InputError as InputError
+    from modularl_td3.errors import RunError as RunError
+    from modularl_td3.learners.pruning import ActorPruner as ActorPruner
+    from modularl_td3.learners.stepper import TD3Stepper as TD3Stepper
+    from modularl_td3.learners.td3 import TD3Learner as TD3Learner
+    from modularl_td3.modules.architecture import Architecture as Architecture
+    from modularl_td3.modules.exploration import GaussianNoise as GaussianNoise
+    from modularl_td3.modules.exploration import OUNoise as OUNoise
+    from modularl_td3.modules.history import HistoryWindow as HistoryWindow
+    from modularl_td3.modules.networks import make_actor as make_actor
+    from modularl_td3.modules.networks import make_critic as make_critic
+    from modularl_td3.objectives.categorical import CategoricalTD3Loss as CategoricalTD3Loss
+    from modularl_td3.objectives.noise import TargetNoise as TargetNoise
+    from modularl_td3.objectives.soft_update import SoftUpdate as SoftUpdate
+    from modularl_td3.objectives.td3 import TD3Loss as TD3Loss
+    from modularl_td3.recipes.launch import resume as resume
+    from modularl_td3.recipes.launch import train as train
+    from modularl_td3.replay.nstep import NStep as NStep
+    from modularl_td3.replay.prioritized import PrioritizedSampler as PrioritizedSampler
+    from modularl_td3.replay.ring import RecentMemory as RecentMemory
+    from modularl_td3.replay.schedule import UpdateSchedule as UpdateSchedule
+    from modularl_td3.replay.success import SuccessMemory as SuccessMemory
+    from modularl_td3.training.policies import load_policy as load_policy
+    from modularl_td3.training.run import Run as Run
+
+_HOMES = {
+    "ActorPruner": "learners.pruning",
+    "Architecture": "modules.architecture",
+    "CategoricalTD3Loss": "objectives.categorical",
+    "DeviceCollector": "collectors.device",
+    "GaussianNoise": "modules.exploration",
+    "HistoryWindow": "modules.history",
+    "InputError": "errors",
+    "NStep": "replay.nstep",
+    "OUNoise": "modules.exploration",
+    "PrioritizedSampler": "replay.prioritized",
+    "RecentMemory": "replay.ring",
+    "Run": "training.run",
+    "RunError": "errors",
+    "SoftUpdate": "objectives.soft_update",
+    "SuccessMemory": "replay.success",
+    "TD3Learner": "learners.td3",
+    "TD3Loss": "objectives.td3",
+    "TD3Stepper": "learners.stepper",
+    "TargetNoise": "objectives.noise",
+    "TensorEnv": "envs.tensor_env",
+    "UpdateSchedule": "replay.schedule",
+    "load_policy": "training.policies",
+    "make_actor": "modules.networks",
+    "make_critic": "modules.networks",
+    "make_env": "envs.make",
+    "resume": "recipes.launch",
+    "train": "recipes.launch",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__]

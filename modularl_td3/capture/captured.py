@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from modularl_td3.capture.guard import Guard
-from modularl_td3.capture.program import build_program, summary
+from modularl_td3.capture.program import Program, build_program, summary
 from modularl_td3.capture.recorder import record
 from modularl_td3.capture.trace import trace
 
@@ -110,7 +110,7 @@ class Captured:
             self._give_up(obstacle)
             return self.step(*arguments)
 
-        run = _with_structure(build_program(traced, self.name), result)
+        run = _with_structure(build_program(traced, self.name), traced.used, result)
         self._variants[guard.key, signature] = (guard, run)
         return run(arguments)
 
@@ -129,9 +129,9 @@ def _flatten(values: Iterable[Value | None]) -> list[Tensor]:
     tensors: list[Tensor] = []
     for value in values:
         if isinstance(value, dict):
-            tensors += map(Tensor.contiguous, value.values())  # the layout that was compiled
+            tensors += value.values()
         elif value is not None:
-            tensors.append(value.contiguous())
+            tensors.append(value)
     return tensors
 
 
@@ -140,11 +140,12 @@ def _unflatten(like: Iterable[Value], tensors: Iterable[Tensor]) -> list[Value]:
     return [{key: next(rest) for key in v} if isinstance(v, dict) else next(rest) for v in like]
 
 
-def _with_structure(program: Callable[..., list[Tensor]], like: Value | None) -> Callable[..., Any]:
+def _with_structure(program: Program, used: list[int], like: Value | None) -> Callable[..., Any]:
     keys = list(like) if isinstance(like, dict) else None
 
     def run(arguments: tuple[Value, ...]) -> Any:
-        results = program(_flatten(arguments))
+        tensors = _flatten(arguments)
+        results = program([tensors[index].contiguous() for index in used])
         if keys is not None:
             return dict(zip(keys, results, strict=True))
         return results[0] if results else None

@@ -16,7 +16,8 @@ class Trace:
     """`graph(*arguments, *state)` does what the step did, and changes `state` in place."""
 
     graph: fx.GraphModule
-    arguments: list[Tensor]  # examples
+    used: list[int]  # the positions of those arguments of the step that the graph takes
+    arguments: list[Tensor]  # examples of them
     state: list[Tensor]  # shares memory with the tensors that the step closed over
     undo: Callable[[], None]  # takes back a run of the graph
 
@@ -39,7 +40,10 @@ def trace(step: Callable[..., list[Tensor]], arguments: list[Tensor]) -> Trace:
     (recording,) = recordings
     recording.undo()
     state = _lift_state(module, recording)
-    return Trace(_tidy(module, len(arguments) + len(state)), arguments, state, recording.undo)
+    graph, kept = _tidy(module)
+    used = [index for index in kept if index < len(arguments)]
+    state = [state[index - len(arguments)] for index in kept[len(used) :]]
+    return Trace(graph, used, [arguments[index] for index in used], state, recording.undo)
 
 
 def _lift_state(module: fx.GraphModule, recording: Recording) -> list[Tensor]:
@@ -83,20 +87,20 @@ def _lift_state(module: fx.GraphModule, recording: Recording) -> list[Tensor]:
     return state
 
 
-def _tidy(module: fx.GraphModule, inputs: int) -> fx.GraphModule:
-    """Copy into a plain graph of flat inputs, without dead code or autograd's leftovers."""
+def _tidy(module: fx.GraphModule) -> tuple[fx.GraphModule, list[int]]:
+    """Copy the live code into a plain graph. Also return the positions of the inputs it kept."""
+    module.graph.eliminate_dead_code(lambda n: n.is_impure() or "batch_norm" in str(n.target))
+    inputs = [node for node in module.graph.nodes if node.op == "placeholder"]
+    kept = [index for index, node in enumerate(inputs) if node.users]
     graph = fx.Graph()
-    placeholders = [graph.placeholder(f"input_{index}") for index in range(inputs)]
-    copies = dict(zip(module.graph.find_nodes(op="placeholder"), placeholders, strict=True))
+    copies = {inputs[index]: graph.placeholder(f"input_{n}") for n, index in enumerate(kept)}
     for node in module.graph.nodes:
         if node.target is torch.ops.aten.detach.default:
             copies[node] = copies[node.args[0]]
         elif node.op == "output":
             graph.output(tuple(copies[result] for result in node.all_input_nodes))
         elif node.op != "placeholder":
-            copies[node] = graph.node_copy(node, copies.__getitem__)
-            copies[node].meta = {}
-    tidy = fx.GraphModule(module, graph)
-    graph.eliminate_dead_code(lambda node: node.is_impure() or "batch_norm" in str(node.target))
-    tidy.recompile()
-    return tidy
+            # Fresh names, so that the code, which keys the cache, says nothing of what was dropped.
+            args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+            copies[node] = graph.create_node(node.op, node.target, args, kwargs)
+    return fx.GraphModule(module, graph), kept

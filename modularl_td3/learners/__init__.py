@@ -1,0 +1,1 @@
+"""Optimiser steps over a loss."""

@@ -1,0 +1,65 @@
+"""The update of PPO, on TorchRL's loss and advantage estimator."""
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torchrl.objectives import ClipPPOLoss
+from torchrl.objectives.value import GAE
+
+from modularl_td3.learners.base import Learner, Results
+from modularl_td3.learners.optimizers import Adam
+from modularl_td3.learners.sampling import tensors_in
+from modularl_td3.objectives.networks import evaluating
+from modularl_td3.replay.columns import Columns
+
+
+class PPOLearner(Learner):
+    """Passes `epochs` times over each collected batch, in shuffled minibatches of one size."""
+
+    def __init__(
+        self,
+        loss: ClipPPOLoss,
+        advantage: GAE,
+        *,
+        actor: Adam,
+        critic: Adam,
+        epochs: int,
+        batch_size: int,
+        compile: bool,
+    ) -> None:
+        sides = {"actor": actor, "critic": critic}
+        super().__init__(loss, sides, batch_size=batch_size, compile=compile)
+        self.epochs = epochs
+        self._advantage = advantage
+        self._step = self._capture(self._train, "PPO update")
+
+    @torch.no_grad()
+    def with_advantages(self, batch: TensorDictBase) -> TensorDictBase:
+        """Return a copy of an [env, time] batch that has "advantage" and "value_target"."""
+        with evaluating(self._advantage):
+            return self._advantage(batch.copy())
+
+    def learn(self, batch: TensorDictBase) -> TensorDict:
+        rows = tensors_in(self.with_advantages(batch).reshape(-1).exclude("next"))
+        minibatches = batch.numel() // self.batch_size
+        with self._repeating():
+            for _ in range(self.epochs):
+                order = torch.randperm(batch.numel(), device=batch.device)
+                for index in order.split(self.batch_size)[:minibatches]:
+                    self._begin_update()
+                    self._run(
+                        self._step, {k: row.index_select(0, index) for k, row in rows.items()}
+                    )
+                    self.critic_updates += 1
+        return self._metrics()
+
+    @torch.enable_grad()
+    def _train(self, batch: Columns) -> Results:
+        losses = self.loss(self._as_batch(batch))
+        loss_actor = losses["loss_objective"] + losses["loss_entropy"]
+        self._optimizers["actor"].minimize(loss_actor)
+        self._optimizers["critic"].minimize(losses["loss_critic"])
+        return {
+            "loss_actor": loss_actor.detach(),
+            "loss_critic": losses["loss_critic"].detach(),
+            "entropy": losses["entropy"],
+        }

@@ -1,0 +1,36 @@
+"""The learner inside TorchRL's `Trainer`."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.trainers.trainers import OptimizationStepper
+
+from modularl_td3.learners.td3 import TD3Learner
+
+
+class TD3Stepper(OptimizationStepper):
+    """Pass it as `Trainer(optimization_stepper=...)`, and give the trainer no target updater.
+
+    Each step is `learner.update(batch)`. Between the actor's updates its last metrics are repeated,
+    and before its first they are NaN, because the trainer expects the same keys every time.
+    """
+
+    def __init__(self, learner: TD3Learner) -> None:
+        self.learner = learner
+        self._latest: dict[str, torch.Tensor] = {}
+
+    def step(self, trainer: Any, sub_batch: TensorDictBase) -> TensorDictBase:
+        metrics = self.learner.update(sub_batch)
+        for name in ("loss_actor", "saturated_actions"):
+            unknown = torch.full_like(metrics["loss_qvalue"], torch.nan)
+            self._latest[name] = metrics.setdefault(name, self._latest.get(name, unknown))
+        # In TorchRL's own loop the loss has just written the priorities when these hooks run.
+        trainer._post_loss_hook(sub_batch)
+        return metrics
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.learner.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.learner.load_state_dict(state_dict)
