@@ -1,4 +1,4 @@
-"""The size of a full replay buffer, and how the cost of sampling grows with it.
+"""The size of a full replay buffer, and what sampling from it and its priorities cost.
 
 Run `python -m benchmarks.replay`. Rows have HalfCheetah's shapes.
 """
@@ -20,6 +20,10 @@ from benchmarks.harness import (
     seconds_per_call,
     spread,
 )
+from modularl_td3.learners.td3 import TD3Learner
+from modularl_td3.modules.architecture import Architecture, Entry
+from modularl_td3.modules.networks import make_actor, make_critic
+from modularl_td3.objectives.td3 import TD3Loss
 from modularl_td3.replay.memories import Memories
 from modularl_td3.replay.prioritized import PrioritizedSampler
 from modularl_td3.replay.schedule import UpdateSchedule
@@ -28,6 +32,15 @@ OBSERVATIONS, ACTIONS = 17, 6
 FLOAT32_BYTES_PER_ROW = 4 * (2 * OBSERVATIONS + ACTIONS + 1)  # the flags count as overhead
 BATCH_SIZE = 256
 CHUNK = 1000
+UPDATES = 50
+KINDS = ("uniform", "prioritised")
+ARCHITECTURE = Architecture(
+    observations=(Entry("observation", (OBSERVATIONS,)),),
+    action_shape=(ACTIONS,),
+    action_low=(-1.0,) * ACTIONS,
+    action_high=(1.0,) * ACTIONS,
+    hidden_sizes=(256, 256),
+)
 
 
 def transitions(count: int) -> TensorDict:
@@ -46,7 +59,8 @@ def transitions(count: int) -> TensorDict:
     )
 
 
-def full_buffer(rows: int, *, prioritised: bool) -> TensorDictReplayBuffer:
+def full_buffer(rows: int, kind: str) -> TensorDictReplayBuffer:
+    prioritised = kind == "prioritised"
     memories = Memories(
         transitions(1)[0, 0],
         capacity=rows,
@@ -64,9 +78,9 @@ def full_buffer(rows: int, *, prioritised: bool) -> TensorDictReplayBuffer:
 
 
 def measure_size(report: Report, rows: int) -> dict[str, int]:
-    full_buffer(CHUNK, prioritised=False)  # pages in the code, which is no part of the buffer
+    full_buffer(CHUNK, "uniform")  # pages in the code, which is no part of the buffer
     before = resident_memory()
-    buffer = full_buffer(rows, prioritised=False)
+    buffer = full_buffer(rows, "uniform")
     used = {"Resident memory": resident_memory() - before, "Tensor bytes": buffer[:].bytes()}
     floats = rows * FLOAT32_BYTES_PER_ROW
     for name, size in used.items():
@@ -80,12 +94,10 @@ def measure_size(report: Report, rows: int) -> dict[str, int]:
 
 def measure_sampling(report: Report, rows: int, rounds: int) -> dict[str, list[float]]:
     seconds = {}
-    for kind in ("uniform", "prioritised"):
+    for kind in KINDS:
         tasks = {}
         for count in (rows, rows // 10):
-            sample = partial(
-                full_buffer(count, prioritised=kind == "prioritised").sample, BATCH_SIZE
-            )
+            sample = partial(full_buffer(count, kind).sample, BATCH_SIZE)
             tasks[f"{kind}, {count:,} rows"] = partial(seconds_per_call, sample, seconds=0.05)
         pair = interleave(tasks, rounds=rounds)
         name = f"Sampling from {rows:,} rows against {rows // 10:,}, {kind}"
@@ -96,6 +108,23 @@ def measure_sampling(report: Report, rows: int, rounds: int) -> dict[str, list[f
     return seconds
 
 
+def measure_updates(report: Report, rows: int, rounds: int) -> dict[str, list[float]]:
+    tasks = {}
+    for kind in KINDS:
+        critics = [make_critic(ARCHITECTURE) for _ in range(2)]
+        loss = TD3Loss(make_actor(ARCHITECTURE), critics, bounds=(-1, 1))
+        learner = TD3Learner(loss, batch_size=BATCH_SIZE)
+        learn = partial(learner.learn, full_buffer(rows, kind), UPDATES)
+        tasks[kind] = partial(seconds_per_call, learn, seconds=0.3)
+    calls = interleave(tasks, rounds=rounds)
+    seconds = {kind: [call / UPDATES for call in calls[kind]] for kind in KINDS}
+    cells = [[kind, spread(seconds[kind], scale=1e3)] for kind in KINDS]
+    report.table([f"Update at 256×256, threads: {torch.get_num_threads()}", "ms"], cells)
+    slowdown = ratio(seconds["prioritised"], seconds["uniform"])
+    report.target("A prioritised update, against a uniform one", slowdown, at_most=1.25)
+    return seconds
+
+
 def main(rows: int = 1_000_000, rounds: int = 15, out: Path = RESULTS) -> None:
     """Measure a full buffer of `rows` transitions; timings are medians over `rounds`."""
     torch.manual_seed(0)
@@ -103,6 +132,7 @@ def main(rows: int = 1_000_000, rounds: int = 15, out: Path = RESULTS) -> None:
     report.finish(
         bytes=measure_size(report, rows),
         seconds_per_sample=measure_sampling(report, rows, rounds),
+        seconds_per_update=measure_updates(report, rows, rounds),
     )
 
 
