@@ -28,9 +28,14 @@ def as_params(tensors: Tensors, *batch_size: int) -> TensorDictParams:
     return params
 
 
-def install(network: nn.Module, tensors: Tensors) -> None:
-    """Make `tensors` the network's own."""
-    TensorDict(tensors).to_module(network, preserve_module_state=False)
+def install(network: nn.Module, tensors: Tensors) -> TensorDictBase:
+    """Put `tensors` in place of the network's own, for good or until the end of a `with` block."""
+    params = TensorDict(tensors)
+    # A network that keeps a TensorDictParams, as the multi-agent ones do, relies on its shape.
+    for name, layer in network.named_modules():
+        if isinstance(layer, TensorDictParams) and (key := tuple(name.split("."))) in params:
+            params[key].batch_size = layer.batch_size
+    return params.to_module(network, preserve_module_state=False)
 
 
 def point_at(network: nn.Module, tensors: Tensors) -> None:
@@ -50,7 +55,7 @@ def point_at(network: nn.Module, tensors: Tensors) -> None:
 
 def run(network: nn.Module, tensors: Tensors, inputs: TensorDictBase) -> TensorDictBase:
     """Call a network with `tensors` in place of its own. `inputs` is left as it is."""
-    with TensorDict(tensors).to_module(network, preserve_module_state=False):
+    with install(network, tensors):
         before = dict(network.named_buffers())
         try:
             outputs = network(inputs.copy())

@@ -144,7 +144,8 @@ def test_multi_agent_networks_use_their_targets():
 def test_a_lazy_actor():
     loss = make_loss([Critic(), Critic()], nn.LazyLinear(2))
     loss(make_batch())
-    assert_close(*(p["module", "weight"] for p in loss.children() if ("module", "weight") in p))
+    key = "module", "weight"
+    assert_close(loss.target_actor_network_params[key], loss.actor_network_params[key])
 
 
 def test_resetting_parameters_uses_each_layers_own_scale():
