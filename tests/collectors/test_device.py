@@ -18,7 +18,7 @@ from modularl_td3.envs.make import CLASSIC_TASKS, make_env
 from modularl_td3.errors import InputError
 from modularl_td3.training.tensor_file import read_tree, write_tree
 from tests.device_check import StaysOnDevice
-from tests.envs.toys import Counter, Slider, meta_env
+from tests.envs.toys import Counter, Slider, meta_env, no_host_syncs
 
 pytestmark = pytest.mark.filterwarnings("error:.*runs eagerly", "ignore:.*compiler")
 
@@ -261,11 +261,8 @@ def test_cuda_collects_what_the_cpu_does(env_id, backend):
 def test_cuda_collection_never_waits_for_the_device(env_id):
     collector = many_envs(env_id, "cuda")
     collector.collect(640)  # compiling does wait
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with no_host_syncs():
         batch = collector.collect(300 * 64)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert batch["next", "done"].any()
 
 

@@ -36,8 +36,9 @@ def idle(tensordict):
     return tensordict.set("action", torch.zeros(*tensordict.shape, 1))
 
 
-def collect(env, steps, collector=partial(DeviceCollector, compile=False)):
-    collector = collector(env, idle, frames_per_batch=steps * env.num_envs)
+def collect(env, steps, make=None):
+    make = make or partial(DeviceCollector, compile=False)
+    collector = make(env, idle, frames_per_batch=steps * env.num_envs)
     batch = collector.next()
     collector.shutdown()
     return batch
@@ -64,7 +65,7 @@ def test_no_row_spans_two_episodes(kind, mode):
 @pytest.mark.parametrize("kind", ["sync", "statistics"])
 def test_torchrls_collector_sees_the_same_rows(kind, mode):
     env = make_env(lambda: VECTOR_ENVS[kind](mode))
-    assert_counts(collect(env, steps=7, collector=partial(Collector, trust_policy=True)))
+    assert_counts(collect(env, steps=7, make=partial(Collector, trust_policy=True)))
 
 
 @pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.DISABLED])

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,37 +11,27 @@ import torch
 from torchrl.collectors import Collector
 from torchrl.envs import check_env_specs
 
+from modularl_td3.collectors.device import DeviceCollector
+from modularl_td3.envs.make import make_env
 from modularl_td3.envs.mujoco import TASKS, make_task
 from modularl_td3.errors import InputError, RunError
+from modularl_td3.training.tensor_file import read_tree, write_tree
+from tests.envs.toys import no_host_syncs, play, rows
 
 pytest.importorskip("mujoco_warp")
+pytestmark = pytest.mark.warp
 
 
 def started(env_id, num_envs=3, seed=0, device="cpu"):
-    env = make_task(env_id, num_envs=num_envs, device=device)
-    env.set_seed(seed)
+    env = make_env(env_id, num_envs=num_envs, device=device, backend="batched", seed=seed)
     env.reset()
     return env
-
-
-def rows(*flags):
-    return torch.tensor(flags, dtype=torch.bool)[:, None]
 
 
 def random_actions(env, steps):
     generator = torch.Generator().manual_seed(steps)
     unit = 2 * torch.rand(steps, *env.action_spec.shape, generator=generator) - 1
     return unit.to(env.device) * env.action_spec.space.high
-
-
-def play(env, actions):
-    """Step and reset as a collector does; return all that it saw as [time, env, feature]."""
-    seen = []
-    for action in actions:
-        observation, *signals = env.advance(action)
-        after_reset = env.restart(signals[1] | signals[2])
-        seen.append(torch.cat([*observation.values(), *signals, *after_reset.values()], -1))
-    return torch.stack(seen)
 
 
 @pytest.mark.parametrize("env_id", TASKS)
@@ -87,50 +78,43 @@ def test_later_steps_change_no_tensor_that_was_handed_out():
     assert all(map(torch.equal, tensors, copies))
 
 
-def test_torchrl_collects_true_final_observations():
-    env = started("InvertedPendulum-v5")
-    check_env_specs(env)
-    collector = Collector(env, frames_per_batch=90, total_frames=90)
-    batch = next(iter(collector))
-    collector.shutdown()
+def push(tensordict):
+    return tensordict.set("action", torch.sin(1000 * tensordict["observation"][:, :1]))
+
+
+@pytest.mark.filterwarnings("error:.*runs eagerly", "ignore:.*compiler")
+def test_both_collectors_see_the_true_final_observations(no_compiler):
+    check_env_specs(started("InvertedPendulum-v5"))
+    batch, theirs = (
+        kind(started("InvertedPendulum-v5"), push, frames_per_batch=120).next()
+        for kind in (DeviceCollector, partial(Collector, trust_policy=True))
+    )
+    torch.testing.assert_close(batch.to_dict(), theirs.to_dict(), rtol=0, atol=0)
     ended = batch["next", "terminated"][..., 0]
     assert ended.sum() > 3
     assert torch.equal(batch["next", "observation"][..., 1].abs() > 0.2, ended)
     assert batch["observation"][:, 1:][ended[:, :-1]].abs().max() <= 0.01
 
 
-CONTINUE = """
-import torch
-from modularl_td3.envs.mujoco import make_task
-from tests.envs.test_mujoco import play
-
-seen = {}
-for env_id, (snapshot, actions) in torch.load("saved.pt", weights_only=True).items():
-    env = make_task(env_id, num_envs=3)
-    env.restore(snapshot)
-    seen[env_id] = play(env, actions)
-torch.save(seen, "seen.pt")
-"""
+@pytest.mark.parametrize("env_id", TASKS)
+def test_a_saved_snapshot_continues_bit_for_bit(env_id, tmp_path):
+    env, restored = started(env_id), make_task(env_id, num_envs=3)
+    play(env, random_actions(env, 17))
+    env.restart(rows(0, 1, 0))
+    write_tree(tmp_path / "env", "env", env.snapshot())
+    restored.restore(read_tree(tmp_path / "env", "env"))
+    actions = random_actions(env, 30)
+    assert torch.equal(play(restored, actions), play(env, actions))
 
 
-def test_a_new_process_continues_bit_for_bit_and_in_silence(tmp_path):
-    saved, expected = {}, {}
-    for env_id in TASKS:
-        env = started(env_id)
-        play(env, random_actions(env, 17))
-        env.restart(rows(0, 1, 0))
-        actions = random_actions(env, 30)
-        saved[env_id] = (env.snapshot(), actions)
-        expected[env_id] = play(env, actions)
-    torch.save(saved, tmp_path / "saved.pt")
-
+def test_a_new_process_starts_warp_in_silence(tmp_path):
+    make_task("HalfCheetah-v5")  # the first build of the kernels is announced
+    script = "from modularl_td3.envs.mujoco import *; make_task('HalfCheetah-v5').rollout(2)"
     variables = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
-    command = [sys.executable, "-c", CONTINUE]
+    command = [sys.executable, "-c", script]
     process = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
-
     assert (process.returncode, process.stdout, process.stderr) == (0, "", "")
-    assert {path.name for path in tmp_path.iterdir()} == {"saved.pt", "seen.pt"}
-    torch.testing.assert_close(torch.load(tmp_path / "seen.pt"), expected, rtol=0, atol=0)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_snapshot_keeps_the_time_limit_and_the_last_observation():
@@ -247,13 +231,21 @@ def test_cuda_steps_like_the_cpu(env_id):
 def test_cuda_steps_and_resets_never_wait_for_the_device(env_id):
     env = started(env_id, num_envs=256, device="cuda")
     actions = random_actions(env, 40)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with no_host_syncs():
         seen = play(env, actions)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert seen.isfinite().all()
     env.check_health()
+
+
+@pytest.mark.cuda
+def test_cuda_collection_takes_warp_and_never_waits_for_the_device():
+    env = make_env("InvertedPendulum-v5", num_envs=64, device="cuda", seed=0)
+    collector = DeviceCollector(env, push, frames_per_batch=64)
+    collector.collect(2 * 64)  # compiling does wait
+    with no_host_syncs():
+        batch = collector.collect(40 * 64)
+    assert batch["next", "terminated"].any()
+    collector.check_health()
 
 
 @pytest.mark.cuda

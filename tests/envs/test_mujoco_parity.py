@@ -10,6 +10,7 @@ from modularl_td3.envs.mujoco import TASKS, make_task
 
 mujoco = pytest.importorskip("mujoco")
 pytest.importorskip("mujoco_warp")
+pytestmark = pytest.mark.warp
 
 WORLDS = 4
 # The largest |ours - theirs| / (1 + |theirs|) that any observation entry or reward may have.

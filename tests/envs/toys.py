@@ -1,5 +1,6 @@
 """Small environments whose right transitions are obvious, and ways to drive any batched env."""
 
+from contextlib import contextmanager
 from unittest import mock
 
 import gymnasium as gym
@@ -54,6 +55,15 @@ class Slider(TensorEnv):
 def meta_env(env_id, num_envs):
     with mock.patch("torch.allclose", return_value=False):  # TorchRL's Bounded reads its bounds
         return make_env(env_id, num_envs=num_envs, device="meta")
+
+
+@contextmanager
+def no_host_syncs():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 def rows(*flags):

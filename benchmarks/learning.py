@@ -1,0 +1,46 @@
+"""What the learning benchmarks share: runs that go on where they stopped, and their plots' look."""
+
+from pathlib import Path
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+import modularl_td3
+from modularl_td3.training.checkpoints import Checkpoints
+from modularl_td3.training.folder import LOCK_NAME, RunFolder
+
+
+def train_until(steps: int, path: Path, env: str, **settings: Any) -> Any:
+    """Start the run in `path`, or go on from its checkpoint. No preset changes the settings."""
+    folder = RunFolder(path)
+    if Checkpoints(folder.checkpoints).steps():
+        return modularl_td3.resume(path, steps=steps)
+    if folder.is_run():  # it was cut before its first checkpoint
+        with folder:  # raises if another process is at work on it
+            for file in path.iterdir():
+                if file.is_file() and file.name != LOCK_NAME:
+                    file.unlink()
+    return modularl_td3.train(env, steps=steps, out=path, preset=False, **settings)
+
+
+def curve_panels(titles: list[str], ylabel: str, **layout: Any) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=(max(6, 4.2 * len(titles)), 3.8), dpi=150, layout="constrained")
+    panels = list(figure.subplots(1, len(titles), squeeze=False, **layout)[0])
+    for panel, title in zip(panels, titles, strict=True):
+        panel.set(title=title, xlabel="environment steps")
+        panel.xaxis.set_major_formatter(EngFormatter(sep=""))
+        panel.grid(alpha=0.3)
+        panel.spines[["top", "right"]].set_visible(False)
+    panels[0].set_ylabel(ylabel)
+    return figure, panels
+
+
+def legend_below(figure: Figure) -> None:
+    entries = {
+        label: handle
+        for panel in figure.axes
+        for handle, label in zip(*panel.get_legend_handles_labels(), strict=True)
+    }
+    figure.legend(entries.values(), entries, loc="outside lower center", ncols=3, frameon=False)
