@@ -71,8 +71,7 @@ class Worker(BaseCollector):
     def build(self, job: Job, seed: int) -> dict[str, Any]:
         if job.spec is not None:
             gym.registry.setdefault(job.spec.id, job.spec)
-        torch.manual_seed(seed)
-        seed_python_and_numpy(seed)
+        seed_everything(seed)
         env = make_env(job.env_source, num_envs=job.num_envs, backend=job.backend, seed=seed)
         self._collector = DeviceCollector(
             env, job.policy, frames_per_batch=env.batch_size.numel(), compile=job.compile
@@ -90,7 +89,7 @@ class Worker(BaseCollector):
         return flat(batch), self.state_dict()
 
     def resume(self, state: dict[str, Any], seed: int) -> dict[str, Any]:
-        seed_python_and_numpy(seed)
+        seed_everything(seed)
         if state["env"] is None:
             self.set_seed(seed)
         self.load_state_dict(state)
@@ -127,8 +126,9 @@ def shared_tensors(policy: nn.Module) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in tensors if tensor not in own}
 
 
-def seed_python_and_numpy(seed: int) -> None:
-    """Some environments draw from these global generators."""
+def seed_everything(seed: int) -> None:
+    """Some environments draw from Python's or NumPy's global generator."""
+    torch.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed)
 

@@ -17,7 +17,6 @@ Observation = dict[Key, Tensor]
 Snapshot = dict[str, Any]
 
 DONE_KEYS = ("done", "terminated", "truncated")
-BOOKKEEPING = frozenset({"is_init", "step_count", "traj_count", "episode_reward"})
 
 
 class Outcome(NamedTuple):
@@ -111,9 +110,3 @@ def step_entries(outcome: Outcome) -> dict[Key, Tensor]:
         "done": outcome.terminated | outcome.truncated,
         "is_init": torch.zeros_like(outcome.terminated),
     }
-
-
-def observation_keys(env: EnvBase) -> list[Key]:
-    """List the leaf keys of any TorchRL env's observations, without bookkeeping such as is_init."""
-    keys = env.full_observation_spec.keys(include_nested=True, leaves_only=True)
-    return [key for key in keys if (key if isinstance(key, str) else key[-1]) not in BOOKKEEPING]

@@ -66,13 +66,15 @@ class ActorPruner:
         """Catch up with the schedule at `count`, by default the learner's critic updates."""
         if self.final_sparsity is None:
             raise InputError("This pruner has no schedule. Give it final_sparsity, or call prune.")
-        count = self._learner.critic_updates if count is None else count
-        rounds = max(0, (count - self.start) // self.every + 1)
-        due = min(self.final_sparsity, 1 - (1 - self.amount) ** rounds)
+        due = self.scheduled_sparsity(self._learner.critic_updates if count is None else count)
         if due != self._scheduled:
             alive = self._alive()
             self._remove(max(0, round(due * len(alive)) - int((~alive).sum())))
             self._scheduled = due
+
+    def scheduled_sparsity(self, count: int) -> float:
+        rounds = max(0, (count - self.start) // self.every + 1)
+        return min(self.final_sparsity or 0, 1 - (1 - self.amount) ** rounds)
 
     @torch.no_grad()
     def _remove(self, count: int) -> None:

@@ -36,6 +36,7 @@ class RunFolder:
         self.policy = self.path / "policy.td3"
         self.best_policy = self.path / "best-policy.td3"
         self.checkpoints = self.path / "checkpoints"
+        self.prefill = self.path / "prefill.pt"
         self._lock = FileLock(self.path.absolute() / LOCK_NAME, timeout=0, thread_local=False)
 
     @classmethod

@@ -36,11 +36,12 @@ def load_policy(path: str | Path) -> TensorDictModule:
 
 
 def save_policy(
-    path: str | Path, kind: str, architecture: Architecture, network: nn.Module
+    path: str | Path, kind: str, architecture: Architecture, network: nn.Module, **about: float
 ) -> None:
     """Save a network that `KINDS[kind]` built from `architecture`."""
     _check_kind(kind)
-    write_policy(path, {"kind": kind, "architecture": architecture.to_json()}, network.state_dict())
+    description = {"kind": kind, "architecture": architecture.to_json(), **about}
+    write_policy(path, description, network.state_dict())
 
 
 def read_saved(path: str | Path) -> tuple[str, Architecture, Weights]:

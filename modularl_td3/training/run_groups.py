@@ -17,7 +17,8 @@ from modularl_td3.training.settings_file import read_settings
 
 # Runs that differ only in these are samples of one experiment.
 INCIDENTAL_SETTINGS = frozenset(
-    {"seed", "eval_every", "eval_episodes", "checkpoint_every", "log_every", "logger", "compile"}
+    {"seed", "eval_every", "eval_episodes", "checkpoint_every", "log_every", "logger"}
+    | {"compile", "threads", "ray_address"}
 )
 
 
@@ -91,6 +92,8 @@ def _read_run(folder: RunFolder) -> RunRecord:
             f"{folder.settings} is not a run's: it needs an env, and a number for steps. "
             "Give only folders that `modularl-td3 train` wrote."
         )
+    if "prefill" in settings:  # each run has its own copy
+        settings["prefill"] = Path(str(settings["prefill"])).name
     metrics = read_metrics(folder.metrics) if folder.metrics.exists() else {}
     return RunRecord(folder.path, settings, metrics)
 

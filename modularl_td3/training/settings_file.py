@@ -36,6 +36,8 @@ def read_settings(path: str | Path) -> dict[str, Any]:
             f"{path} has format version {version}, which is newer than the {FORMAT_VERSION} "
             "that this release reads. Upgrade modularl-td3."
         )
+    if isinstance(prefill := settings.get("prefill"), str):  # beside the file, wherever that moves
+        settings["prefill"] = str(Path(path).expanduser().parent / Path(prefill).expanduser())
     return settings
 
 

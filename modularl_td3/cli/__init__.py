@@ -1,0 +1,27 @@
+"""The `modularl-td3` command. It imports torch only once the arguments have passed their checks."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from modularl_td3.cli import commands
+from modularl_td3.cli.parser import parse
+from modularl_td3.console import console
+from modularl_td3.errors import InputError, RunError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Return 2 for input that was refused, 1 for a run that failed, and 130 after Ctrl-C."""
+    sys.path.append(str(Path.cwd()))  # so that module:Id finds the user's own module
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: console.print(f"Warning: {message}")
+        try:
+            arguments = parse(sys.argv[1:] if argv is None else argv)
+            getattr(commands, arguments.pop("command"))(**arguments)
+        except (InputError, RunError) as error:
+            console.print(f"Error: {error}")
+            return 2 if isinstance(error, InputError) else 1
+        except KeyboardInterrupt:
+            return 130
+    return 0

@@ -1,0 +1,89 @@
+"""What each command does. Each imports what it needs, so that `--help` stays quick."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from modularl_td3.console import console
+from modularl_td3.errors import InputError
+from modularl_td3.recipes.functions import named_function
+from modularl_td3.recipes.resolve import resolve
+from modularl_td3.training.folder import RunFolder
+from modularl_td3.training.settings_file import read_settings
+
+
+def train(out: str | None = None, config: str | None = None, **flags: Any) -> None:
+    from_file = {} if config is None else read_settings(config)
+    out_in_file = from_file.pop("out", None)
+    if not isinstance(out_in_file, str | None):
+        raise InputError(f"out is {out_in_file!r}, but must be a folder's name in quotes.")
+    settings = resolve(from_file, flags)
+
+    from modularl_td3.recipes.launch import start
+
+    _say_where(start(settings, out or out_in_file).path)
+
+
+def resume(path: str, **options: Any) -> None:
+    RunFolder.open(path)
+
+    from modularl_td3.recipes import launch
+
+    _say_where(launch.resume(path, **options).path)
+
+
+def evaluate(
+    path: str,
+    episodes: int | None = None,
+    seed: int = 0,
+    device: str = "cpu",
+    best: bool = False,
+    as_json: bool = False,
+    video: str | None = None,
+) -> None:
+    settings = resolve(read_settings(RunFolder.open(path).settings))
+
+    from modularl_td3.training import evaluation
+    from modularl_td3.training.policies import load_policy
+    from modularl_td3.training.progress import format_return
+
+    returns = evaluation.evaluate(
+        load_policy(_policy_file(path, best)),
+        named_function("env", settings.env),
+        episodes=settings.eval_episodes if episodes is None else episodes,
+        device=device,
+        seed=seed,
+        video=video,
+    ).tolist()
+    mean = sum(returns) / len(returns)
+    if as_json:
+        print(json.dumps({"mean_return": mean, "returns": returns}))
+    else:
+        middle, low, high = map(format_return, (mean, min(returns), max(returns)))
+        print(f"Mean return {middle} over {len(returns)} episodes (from {low} to {high})")
+
+
+def export(path: str, file: str, best: bool = False) -> None:
+    source = _policy_file(path, best)
+
+    from modularl_td3.training import export as exporter
+
+    exporter.export(source, file)
+    console.print(f"Wrote {file}")
+
+
+def report(paths: list[str], out: str | None = None) -> None:
+    from modularl_td3.training import report as reporter
+
+    reporter.report(paths, out)
+
+
+def _policy_file(path: str, best: bool) -> Path:
+    folder = RunFolder.open(path)
+    if best and not folder.best_policy.exists():
+        raise InputError(f"{path} has no best policy, as it was never evaluated. Drop --best.")
+    return folder.best_policy if best else folder.policy
+
+
+def _say_where(path: Path) -> None:
+    console.print(f"The policy, metrics and checkpoints are in {path}")

@@ -1,0 +1,201 @@
+"""The one training loop: collect, store, learn, then log, evaluate and save as they fall due."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torchrl.checkpoint import GlobalRNGState
+from torchrl.record.loggers import Logger
+
+from modularl_td3.collectors.device import DeviceCollector
+from modularl_td3.collectors.pool import WorkerPool
+from modularl_td3.console import console
+from modularl_td3.errors import RunError
+from modularl_td3.replay.columns import DONE, TERMINATED, TRUNCATED
+from modularl_td3.training.algorithms import Algorithm
+from modularl_td3.training.checkpoints import Checkpoints
+from modularl_td3.training.folder import RunFolder, resume_command
+from modularl_td3.training.monitor import LEARNING_MEND, Monitor
+from modularl_td3.training.progress import Progress
+from modularl_td3.training.records import Records
+from modularl_td3.training.run import Run
+from modularl_td3.training.signals import DeferredSignals
+
+Collector = DeviceCollector | WorkerPool
+Callback = Callable[[Run], object]
+
+
+@dataclass(frozen=True)
+class Cadence:
+    """All in environment steps, but for `eval_episodes`. An interval of 0 means never."""
+
+    steps: int
+    frames_per_batch: int
+    log_every: int
+    eval_every: int
+    eval_episodes: int
+    checkpoint_every: int
+
+
+class Loop:
+    """Batches end at multiples of `frames_per_batch`, wherever a run stops and goes on.
+
+    A last batch that falls short is therefore saved before it is learned from. A run that is
+    extended fills it up, and so takes the very path of a run that never stopped.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        algorithm: Algorithm,
+        collector: Collector,
+        cadence: Cadence,
+        settings: dict[str, Any],
+        logger: Logger | None,
+    ) -> None:
+        self.run, self.algorithm, self.collector, self.cadence = run, algorithm, collector, cadence
+        self._settings = settings
+        self._device = next(algorithm.network.parameters()).device
+        folder = RunFolder(run.path)
+        self._checkpoints = Checkpoints(folder.checkpoints)
+        self._records = Records(folder, algorithm, logger)
+        keys = algorithm.architecture.observation_keys
+        self._monitor = Monitor(collector.num_envs, keys, self._device)
+        self._unlearned: TensorDictBase | None = None
+        self._saved_step: int | None = None
+
+    def train(self, callback: Callback | None = None) -> None:
+        run, cadence = self.run, self.cadence
+        with DeferredSignals() as signals:
+            if self._saved_step is None:
+                self._records.begin(0, keep_until=-1, seconds=0)
+                self._save()
+            elif run.step >= cadence.steps and self._unlearned is None:
+                console.print(f"The run has done its {run.step:,} steps. Give --steps to go on.")
+                return
+            with Progress(cadence.steps, run.step) as self._progress:
+                while run.step < cadence.steps or self._unlearned is not None:
+                    self._advance()
+                    if callback is not None:
+                        callback(run)
+                    if signals.received and run.step < cadence.steps:
+                        self._save()
+                        console.print(f"Stopped and saved. Go on with: {resume_command(run.path)}")
+                        break
+
+    def _advance(self) -> None:
+        cadence = self.cadence
+        batch = self._collect()
+        step = self.run.step
+        is_short, is_last = batch.numel() < cadence.frames_per_batch, step >= cadence.steps
+
+        def is_due(every: int) -> bool:
+            return every > 0 and (is_last or step // every > (step - batch.numel()) // every)
+
+        if is_short:
+            self._save()
+        self._unlearned = None
+        for metrics in self.algorithm.learn(batch, step):
+            self._monitor.watch_metrics(metrics, step)
+        if self._device.type == "cpu":  # elsewhere a check would stall the device
+            self._monitor.check()
+
+        if is_due(cadence.log_every) or is_due(cadence.eval_every):
+            self._log(evaluate=is_due(cadence.eval_every))
+        self._progress.update(step)
+        if is_short:
+            self._records.save_policy(step)
+        elif is_last or is_due(cadence.checkpoint_every):
+            self._save()
+
+    def _collect(self) -> TensorDictBase:
+        """Collect to the end of the current batch or of the run, and return that whole batch."""
+        run, size = self.run, self.cadence.frames_per_batch
+        left = self.cadence.steps - run.step
+        frames = min(size - run.step % size, left + -left % self.collector.num_envs)
+        if frames > 0:
+            try:
+                batch = self.collector.collect(frames)
+            except RunError as error:
+                if not isinstance(self.collector, WorkerPool):
+                    raise
+                self._save()  # a pool's state is that of its last whole batch
+                raise RunError(f"{error}\nGo on with: {resume_command(run.path)}") from error
+            run.step += frames
+            self._monitor.watch_batch(batch, run.step)
+            held = self._unlearned
+            self._unlearned = batch if held is None else torch.cat([held, batch], dim=1)
+        return self._unlearned
+
+    def _log(self, *, evaluate: bool) -> None:
+        self._check()
+        row = self._monitor.take()
+        if evaluate:
+            generators = GlobalRNGState().state_dict()  # a user's env may draw from them
+            row["eval_return"] = self.run.evaluate(self.cadence.eval_episodes).mean().item()
+            GlobalRNGState().load_state_dict(generators)
+        self._records.log(self.run.step, row)
+        self._progress.update(self.run.step, row.get("episode_return"), row.get("eval_return"))
+
+    def _check(self) -> None:
+        self.collector.check_health()
+        self._monitor.check()
+        weights = self.algorithm.learner.loss.parameters()
+        if not torch.stack([weight.isfinite().all() for weight in weights]).all():
+            raise RunError(
+                f"At step {self.run.step:,}, a weight is NaN or infinite. {LEARNING_MEND}."
+            )
+
+    def _save(self) -> None:
+        if self._saved_step != self.run.step:
+            self._check()
+            self._records.save_policy(self.run.step)
+            self._checkpoints.save(self.state_dict(), self.run.step)
+            self._saved_step = self.run.step
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "settings": self._settings,
+            "step": self.run.step,
+            "seconds": self._records.seconds,
+            "algorithm": self.algorithm.state_dict(),
+            "collector": self.collector.state_dict(),
+            "restorable": self.collector.restorable,
+            "monitor": self._monitor.state_dict(),
+            "unlearned": None if self._unlearned is None else self._unlearned.to_dict(),
+            "generators": GlobalRNGState().state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        step = self.run.step = self._saved_step = state["step"]
+        self.algorithm.load_state_dict(state["algorithm"])
+        self.collector.load_state_dict(state["collector"])
+        self._monitor.load_state_dict(state["monitor"])
+        if state["unlearned"] is not None:
+            shape = state["unlearned"]["action"].shape[:2]
+            self._unlearned = TensorDict(
+                state["unlearned"], shape, device=self._device, names=[None, "time"]
+            )
+        if step and not (state["restorable"] and self.collector.restorable):
+            self._cut_episodes()
+        last_row = step if self._unlearned is None else step - 1
+        self._records.begin(step, keep_until=last_row, seconds=state["seconds"])
+        GlobalRNGState().load_state_dict(state["generators"])
+
+    def _cut_episodes(self) -> None:
+        warnings.warn(
+            "The environment's state cannot be restored, so it is reset, and the episodes that "
+            "were under way count as truncated.",
+            stacklevel=1,
+        )
+        self._monitor.cut()
+        if self._unlearned is None:
+            self.algorithm.cut()
+        else:
+            last = self._unlearned[:, -1]
+            last[DONE].fill_(True)
+            if TRUNCATED in last:
+                last[TRUNCATED].logical_or_(~last[TERMINATED])

@@ -1,0 +1,70 @@
+"""What a run leaves for people: rows of metrics, its latest policy and its best one."""
+
+import math
+import time
+import warnings
+from contextlib import suppress
+
+from torchrl.record.loggers import Logger
+
+from modularl_td3.errors import InputError
+from modularl_td3.training.algorithms import Algorithm
+from modularl_td3.training.folder import RunFolder
+from modularl_td3.training.loggers import log_row
+from modularl_td3.training.metrics import MetricsFile
+from modularl_td3.training.policies import save_policy
+from modularl_td3.training.policy_file import read_policy
+
+COLUMNS = (
+    *("step", "seconds", "steps_per_second", "updates", "episodes"),
+    *("episode_return", "eval_return", "loss_qvalue", "loss_actor", "loss_critic"),
+    *("q_value", "target_value", "saturated_actions", "support_edge", "entropy", "sparsity"),
+)
+CROWDED_EDGE = 0.2  # of the targets' probability, on the two outermost atoms
+
+
+class Records:
+    def __init__(self, folder: RunFolder, algorithm: Algorithm, logger: Logger | None) -> None:
+        self._folder, self._algorithm, self._logger = folder, algorithm, logger
+        self._metrics = MetricsFile(folder.metrics, COLUMNS)
+        self._warned = False
+        # Read from the file, which may be younger than the checkpoint that the run goes on from.
+        self._best = -math.inf
+        with suppress(InputError):
+            self._best = read_policy(folder.best_policy)[0]["eval_return"]
+
+    def begin(self, step: int, *, keep_until: int, seconds: float) -> None:
+        """Drop the rows that are about to be logged again, and set the clock."""
+        self._metrics.rewind(keep_until)
+        self._started = time.perf_counter() - seconds
+        self._last_row = (step, seconds)
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self._started
+
+    def log(self, step: int, row: dict[str, float]) -> None:
+        (last_step, then), now = self._last_row, self.seconds
+        self._last_row = (step, now)
+        timing = {"seconds": round(now, 3)}
+        if step > last_step:
+            timing["steps_per_second"] = round((step - last_step) / (now - then), 3)
+        row = {"step": step, **timing, **self._algorithm.status(), **row}
+        self._metrics.append(row)
+        log_row(self._logger, row)
+        if row.get("eval_return", -math.inf) > self._best:
+            self._best = row["eval_return"]
+            self.save_policy(step, best=True)
+        if row.get("support_edge", 0) > CROWDED_EDGE and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"At step {step:,}, {row['support_edge']:.0%} of the critics' targets lie at the "
+                "edge of their support, where returns are clipped. Widen v_min and v_max.",
+                stacklevel=1,
+            )
+
+    def save_policy(self, step: int, *, best: bool = False) -> None:
+        algorithm = self._algorithm
+        path = self._folder.best_policy if best else self._folder.policy
+        about = {"step": step} | ({"eval_return": self._best} if best else {})
+        save_policy(path, algorithm.kind, algorithm.architecture, algorithm.network, **about)
