@@ -15,7 +15,9 @@ class RunSettings:
 
     discrete: ClassVar[bool] = False  # the kind of actions that the recipe is for
 
-    env: Any = setting(None, "a Gymnasium id, module:Id or module:function()", takes_objects=True)
+    env: str | None = setting(
+        None, "a Gymnasium id, module:Id or module:function()", takes_objects=True
+    )
     recipe: str = setting("td3", "the algorithm")
     steps: int = setting(1_000_000, "environment steps in all, summed over envs", positive=True)
     seed: int = setting(0, "fixes the weights, the noise and the episodes", most=2**31 - 1)
@@ -121,13 +123,13 @@ class ReplaySettings(Settings):
     success_window: int = setting(
         10, "the steps that a success copies", positive=True, needs=("success_updates_per_step",)
     )
-    success_predicate: Any = setting(
+    success_predicate: str | None = setting(
         None,
         "module:function(), from a batch to bools (reward > 0)",
         needs=("success_updates_per_step",),
         takes_objects=True,
     )
-    prefill: Any = setting(
+    prefill: str | None = setting(
         None, "a torch.save'd dict of transitions to start from", takes_objects=True
     )
 
