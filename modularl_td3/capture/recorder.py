@@ -1,5 +1,6 @@
 """Watches a step run, so that it can be undone, and notices what a graph could not repeat."""
 
+import os
 import random
 import traceback
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 UNDISPATCHED_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__}
-PLUMBING = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+PLUMBING = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__))
 
 
 class Recording:

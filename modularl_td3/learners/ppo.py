@@ -2,6 +2,8 @@
 
 import torch
 from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+from torch.distributions import Categorical
 from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
 
@@ -10,6 +12,13 @@ from modularl_td3.learners.optimizers import Adam
 from modularl_td3.learners.sampling import tensors_in
 from modularl_td3.objectives.networks import evaluating
 from modularl_td3.replay.columns import Columns
+
+
+class TraceablePPOLoss(ClipPPOLoss):
+    """TorchRL asks on the host whether the entropy is finite. A categorical one always is."""
+
+    def _get_entropy(self, dist: Categorical, adv_shape: torch.Size) -> Tensor:
+        return dist.entropy().unsqueeze(-1)
 
 
 class PPOLearner(Learner):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import PrioritizedSampler as AnyPrioritizedSampler
-from torchrl.data import RandomSampler, ReplayBuffer, TensorStorage
+from torchrl.data import LazyTensorStorage, RandomSampler, ReplayBuffer, TensorStorage
 
 from modularl_td3.capture import Captured
 from modularl_td3.errors import InputError
@@ -79,8 +79,7 @@ def _plain_rows(buffer: ReplayBuffer) -> Columns:
     """Return the stored tensors if a batch is nothing but a selection of their rows."""
     storage = buffer.storage
     is_plain = (
-        isinstance(storage, TensorStorage)
-        and type(storage).get is TensorStorage.get
+        type(storage) in (TensorStorage, LazyTensorStorage)
         and isinstance(storage._storage, TensorDictBase)
         and storage._storage.ndim == 1
         and not (buffer.transform or buffer._sample_unit or buffer._prefetch)

@@ -1,12 +1,11 @@
 """The wiring of PPO."""
 
 from torch import nn
-from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
 
 from modularl_td3.errors import InputError
 from modularl_td3.learners.optimizers import Adam
-from modularl_td3.learners.ppo import PPOLearner
+from modularl_td3.learners.ppo import PPOLearner, TraceablePPOLoss
 from modularl_td3.modules.networks import make_categorical_actor, make_value_network
 from modularl_td3.recipes.catalog import PPOTransformer
 from modularl_td3.recipes.parts import Task, learning_rate
@@ -28,7 +27,7 @@ def build(settings: PPOTransformer, task: Task) -> OnPolicy:
         )
     actor = make_categorical_actor(task.architecture).to(task.device)
     critic = make_value_network(task.architecture).to(task.device)
-    loss = ClipPPOLoss(
+    loss = TraceablePPOLoss(
         actor,
         critic,
         clip_epsilon=settings.clip_epsilon,
