@@ -15,19 +15,23 @@ from torch import Tensor, fx
 
 aten = torch.ops.aten
 
-LEAST_FOR_ONEDNN = 2**20  # multiply-adds; a call costs more than one of MKL
+LEAST_FOR_ONEDNN = 2**21  # multiply-adds; a call costs more than one of MKL
 
 
 @contextmanager
 def quick_products(graph: fx.GraphModule, *, onednn: bool) -> Iterator[fx.GraphModule]:
     """Yield a graph to compile inside the block. It chooses as it is traced and meets shapes."""
-    from torch._inductor import ir, lowering, mkldnn_ir
+    from torch._inductor.lowering import lowerings
 
     def product(left: Tensor, right: Tensor) -> Tensor:
+        if left.ndim == 3 and left.stride(-1) != 1:
+            # The gradient of stacked weights, which autograd is about to transpose. The two
+            # transpositions cancel in the compiler.
+            return _product(right.mT, left.mT, onednn).mT.contiguous()
         return _product(left, right, onednn)
 
     def biased_product(bias: Tensor, left: Tensor, right: Tensor) -> Tensor:
-        return _product(left, right, onednn) + bias  # the sum fuses with what follows
+        return product(left, right) + bias  # the sum fuses with what follows
 
     replacements: dict[Any, Any] = {
         aten.mm.default: product,
@@ -38,13 +42,8 @@ def quick_products(graph: fx.GraphModule, *, onednn: bool) -> Iterator[fx.GraphM
     for node in nodes.nodes:
         if node.op == "call_function" and not node.kwargs:
             node.target = replacements.get(node.target, node.target)
-
-    # Inductor's own handling of oneDNN's product is for frozen weights only.
-    def call_onednn(*arguments: Any) -> Any:
-        return ir.TensorBox.create(mkldnn_ir.LinearUnary.create(*arguments))
-
-    handlers = {torch.ops.mkldnn._linear_pointwise.default: call_onednn} if onednn else {}
-    with mock.patch.dict(lowering.lowerings, handlers):
+    handlers = {torch.ops.mkldnn._linear_pointwise.default: _call_onednn} if onednn else {}
+    with mock.patch.dict(lowerings, handlers):
         yield fx.GraphModule(graph, nodes)
 
 
@@ -53,13 +52,12 @@ def _product(left: Tensor, right: Tensor, onednn: bool) -> Tensor:
     rows, inner, columns = *left.shape[-2:], right.shape[-1]
     if left.dtype != torch.float32:
         return left @ right
-    # A product with a vector is a loop that the compiler can fuse with its neighbours.
+    # These are loops, which the compiler fuses with their neighbours.
     if inner == 1:
         return (left * right).contiguous()
-    if columns == 1:
-        return (left * right.mT).sum(-1, keepdim=True)
-    if rows == 1:
-        return (left.mT * right).sum(-2, keepdim=True)
+    if 1 in (rows, columns) and left.stride(-1) == right.stride(-2) == 1:
+        return (left.unsqueeze(-2) * right.mT.unsqueeze(-3)).sum(-1)
+
     if not onednn or rows * inner * columns < LEAST_FOR_ONEDNN:
         return left @ right
     if left.ndim == 2:
@@ -73,3 +71,18 @@ def _product(left: Tensor, right: Tensor, onednn: bool) -> Tensor:
 
 def _by_onednn(left: Tensor, right: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(left, right.mT, None, "none", [], "")
+
+
+def _call_onednn(left: Any, weight: Any, *_: Any) -> Any:
+    """Inductor's own lowering takes only frozen weights, and would copy a transposed one."""
+    from torch._inductor import ir
+    from torch._inductor.mkldnn_ir import LinearUnary, _create_output_node
+
+    left, weight = map(ir.ExternKernel.realize_input, (left, weight))
+    size = [left.get_size()[0], weight.get_size()[0]]
+    call = LinearUnary(
+        ir.FixedLayout(torch.device("cpu"), torch.float32, size),
+        [ir.ExternKernel.require_contiguous(left), ir.ExternKernel.require_stride1(weight)],
+        [None, "none", [-1], ""],
+    )
+    return ir.TensorBox.create(_create_output_node(call))
