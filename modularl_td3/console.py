@@ -1,6 +1,8 @@
 """Messages for the person at the terminal. They go to stderr, so that stdout stays parseable."""
 
+import logging
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -20,3 +22,15 @@ def working(task: str) -> Iterator[None]:
         console.print(f"{task} ...")
         yield
     console.print(f"{task}: done in {time.perf_counter() - start:.0f} s")
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Silence PyTorch's compilers and exporters, which report on their own internals."""
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(level)

@@ -1,19 +1,18 @@
 """Compiles a trace ahead of time into a C++ library, which later processes load in milliseconds."""
 
 import hashlib
-import inspect
-import logging
 import os
 import platform
 import shutil
 import signal
 import sys
 import tempfile
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from subprocess import CalledProcessError
+from typing import TypeVar
 
 import torch
 from filelock import FileLock
@@ -22,7 +21,9 @@ from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
 from modularl_td3.capture import products
 from modularl_td3.capture.trace import Trace
-from modularl_td3.console import working
+from modularl_td3.console import quietly, working
+
+Loaded = TypeVar("Loaded")
 
 # Random numbers come from torch's own generator: eager and compiled runs see the same noise.
 INDUCTOR_OPTIONS = {"fallback_random": True}
@@ -46,24 +47,37 @@ def cache_directory() -> Path:
 
 
 def compile_for_cpu(trace: Trace, name: str) -> Callable[[list[Tensor]], list[Tensor]]:
-    path = cache_directory() / f"{_fingerprint(trace)}.pt2"
+    if products.has_kernel():
+        build_kernel = partial(products.build_kernel, compiler_name())
+        _cached(f"{products.fingerprint()}.so", build_kernel, products.load_kernel)
+    run = _cached(
+        f"{_fingerprint(trace)}.pt2", partial(_build, trace), _load, f"Compiling the {name}"
+    )
+    state = trace.state
+    return lambda arguments: run(arguments + state)
+
+
+def _cached(
+    name: str, build: Callable[[Path], None], load: Callable[[Path], Loaded], task: str = ""
+) -> Loaded:
+    path = cache_directory() / name
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".lock")):  # runs started together compile once
         if path.exists():
-            with suppress(RuntimeError):  # a damaged file is compiled again
-                return _load(path, trace.state)
-        with working(f"Compiling the {name}"), tempfile.TemporaryDirectory(dir=path.parent) as work:
-            package = Path(work, path.name)
-            while not _built(trace, package):
+            with suppress(RuntimeError, OSError):  # a damaged file is compiled again
+                return load(path)
+        notice = working(task) if task else nullcontext()
+        with notice, tempfile.TemporaryDirectory(dir=path.parent) as work:
+            while not _completes(partial(build, Path(work, name))):
                 pass
-            package.replace(path)
-    return _load(path, trace.state)
+            Path(work, name).replace(path)
+    return load(path)
 
 
-def _built(trace: Trace, package: Path) -> bool:
-    """Return False if a signal for the whole process group ended the compiler, but not us."""
+def _completes(build: Callable[[], None]) -> bool:
+    """Return False if a signal to the whole process group ended the compiler, but not us."""
     try:
-        _build(trace, package)
+        build()
     except Exception as error:
         cause: BaseException | None = error
         while cause is not None and not isinstance(cause, CalledProcessError):
@@ -80,38 +94,24 @@ def _build(trace: Trace, package: Path) -> None:
     inputs = (*trace.arguments, *trace.state)
     # Only layouts matter. Fresh memory keeps the compiler from seeing, or touching, the state.
     examples = tuple(t.new_empty_strided(t.shape, t.stride()) for t in inputs)
-    with (
-        _quietly(),
-        torch.no_grad(),
-        torch.random.fork_rng(devices=[]),
-        products.quick_products(trace.graph, onednn=_prefers_onednn()) as graph,
-    ):
+    with quietly(), torch.no_grad(), torch.random.fork_rng(devices=[]):
         aoti_compile_and_package(
-            torch.export.export(graph, examples),
+            torch.export.export(products.with_quick_products(trace.graph), examples),
             package_path=str(package),
-            inductor_configs=dict(CPU_OPTIONS),
+            inductor_configs=CPU_OPTIONS | products.kernel_options(),
         )
 
 
-def _load(path: Path, state: list[Tensor]) -> Callable[[list[Tensor]], list[Tensor]]:
+def _load(path: Path) -> Callable[[list[Tensor]], list[Tensor]]:
     # Beneath `aoti_load_package`, whose handling of pytrees costs as much as a small step.
-    run = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", True, 1, -1).boxed_run  # type: ignore
-    return lambda arguments: run(arguments + state)
+    return torch._C._aoti.AOTIModelPackageLoader(str(path), "model", True, 1, -1).boxed_run  # type: ignore
 
 
 def _fingerprint(trace: Trace) -> str:
     layouts = [(t.shape, t.stride(), t.dtype) for t in (*trace.arguments, *trace.state)]
-    machine = (torch.__version__, _processor(), torch.get_num_threads(), compiler_name())
-    method = (CPU_OPTIONS, inspect.getsource(products))
-    description = (trace.graph.code, layouts, machine, method)
+    machine = (_processor(), torch.get_num_threads(), compiler_name())
+    description = (trace.graph.code, layouts, machine, CPU_OPTIONS, products.fingerprint())
     return hashlib.sha256(repr(description).encode()).hexdigest()[:32]
-
-
-def _prefers_onednn() -> bool:
-    """On AMD's processors, PyTorch's usual MKL leaves AVX-512 unused and runs at half the rate."""
-    is_amd = "sse4a" in _processor().split()
-    is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return is_amd and is_wide and torch.backends.mkldnn.is_available()
 
 
 def _processor() -> str:
@@ -119,15 +119,3 @@ def _processor() -> str:
     with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
         return next((line for line in lines if line.startswith(("flags", "Features"))), "")
     return platform.processor()
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Inductor reports on its own internals, such as that a CPU build found no CUDA runtime."""
-    level = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(level)

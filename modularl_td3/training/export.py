@@ -1,15 +1,12 @@
 """A saved policy as one file that runs without this package."""
 
 import io
-import logging
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from modularl_td3.console import quietly
 from modularl_td3.errors import InputError, import_extra
 from modularl_td3.modules.architecture import Architecture
 from modularl_td3.modules.history import slide
@@ -33,7 +30,7 @@ def export(path: str | Path, file: str | Path) -> None:
     policy = decision(kind, architecture, weights)
     if architecture.history:
         policy = WithWindow(policy, architecture).eval()
-    with atomic_write(file) as destination, _quiet():
+    with atomic_write(file) as destination, quietly():
         destination.write(serializers[suffix](policy, architecture))
 
 
@@ -83,15 +80,3 @@ def _to_onnx(policy: nn.Module, architecture: Architecture) -> bytes:
     assert program is not None
     program.rename_axes({program.model.graph.inputs[0].shape[0]: "batch"})  # type: ignore
     return program.model_proto.SerializeToString()
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporters warn of their own deprecations, and of torchvision's absence."""
-    disabled = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(disabled)
