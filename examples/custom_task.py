@@ -1,13 +1,15 @@
 """A task of your own, written as tensor functions: steer a puck to a goal."""
 
+from typing import Any
+
 import torch
 from gymnasium.spaces import Box
 from tensordict import TensorDict
 from torch import Tensor
 
-from modularl_td3.envs.make import make_env
-from modularl_td3.envs.random import Draws
-from modularl_td3.envs.tensor_env import State, TensorEnv
+from modularl_td3 import TensorEnv, make_env
+
+State = dict[str, Tensor]
 
 
 class Puck(TensorEnv):
@@ -15,7 +17,7 @@ class Puck(TensorEnv):
     action_space = Box(-1, 1, (2,))
     max_episode_steps = 100
 
-    def initial_state(self, random: Draws) -> State:
+    def initial_state(self, random: Any) -> State:
         # Every tensor has one row per environment.
         return {"offset": random.uniform(-1, 1, size=2), "speed": 0.1 * random.normal(size=2)}
 

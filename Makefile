@@ -1,0 +1,39 @@
+# Each target builds the virtual environment that it needs.
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch
+ARGS ?= Pendulum-v1
+
+BIN = $(VENV)/bin
+PYTEST = $(BIN)/pytest -q --numprocesses 2
+
+.PHONY: train test quick slow lint gpu-check
+
+train: $(VENV)/.has-mujoco
+	$(BIN)/modularl-td3 train $(ARGS)
+
+test: $(VENV)/.has-dev
+	$(PYTEST)
+
+quick: $(VENV)/.has-dev
+	$(PYTEST) -m "not (slow or compiles or warp or processes)"
+
+slow: $(VENV)/.has-dev
+	$(PYTEST) -m slow -rP --show-capture=stdout
+
+lint: $(VENV)/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+gpu-check: $(VENV)/.has-dev $(VENV)/.has-bench
+	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'Found no CUDA GPU.')"
+	$(BIN)/pytest -q -m cuda
+	$(BIN)/python -m benchmarks.vector_envs --device cuda
+	$(BIN)/python -m benchmarks.peers --device cuda
+
+$(VENV)/.has-%: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --no-compile "$(TORCH)" --editable ".[$*]"
+	touch $@

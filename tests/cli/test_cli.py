@@ -1,0 +1,92 @@
+import json
+import sys
+
+import pytest
+import torch
+from tensordict import TensorDict
+
+from modularl_td3 import load_policy
+from modularl_td3.cli import main
+from modularl_td3.training.settings_file import read_settings
+from tests.recipes.runs import assert_same_run, python
+
+TRAIN = (
+    "train Pendulum-v1 --steps 1e2 --hidden-sizes 8 8 --warmup_steps 50 --updates-per-step 0.1 "
+    "--no-compile --eval-episodes 2"
+)
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+
+    def run(line, exits=0):
+        assert main(line.split()) == exits
+        return capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize("line", ["--help", "train --help", "train X --gamma 2", "eval nowhere"])
+def test_help_and_refusals_come_without_torch(line):
+    done = python("-X", "importtime", "-m", "modularl_td3", *line.split())
+    assert done.returncode == (0 if "help" in line else 2)
+    assert " argparse\n" in done.stderr
+    assert " torch\n" not in done.stderr
+
+
+def test_a_normal_run_prints_only_its_own_lines(tmp_path):
+    done = python("-m", "modularl_td3", *TRAIN.split(), "--out", tmp_path)
+    starts = [line.split()[0] for line in done.stderr.splitlines()]
+    assert list(dict.fromkeys(starts)) == ["Preset", "Training", "step", "The"], done.stderr
+    assert (done.returncode, done.stdout) == (0, "")
+
+
+def test_train_resume_eval_export_and_report(command, tmp_path):
+    command(TRAIN)
+    run = "runs/Pendulum-v1-td3-seed0"
+    assert "200/200" in command(f"resume {run} --steps 200").err
+
+    scores = json.loads(command(f"eval {run} --episodes 3 --json").out)
+    assert len(scores["returns"]) == 3
+    assert scores["mean_return"] == pytest.approx(sum(scores["returns"]) / 3)
+
+    command(f"export {run} policy.pt2")
+    observation = torch.randn(5, 3)
+    expected = load_policy(run)(TensorDict(observation=observation, batch_size=[5]))["action"]
+    torch.testing.assert_close(torch.export.load("policy.pt2").module()(observation), expected)
+
+    assert "Pendulum-v1" in command("report runs --out curves.png").out
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_saved_settings_reproduce_the_run_and_flags_override_them(command, tmp_path):
+    command(f"{TRAIN} --out first --seed 3")
+    command("train --config first/settings.toml --out again")
+    assert_same_run(tmp_path / "again", tmp_path / "first")
+    command("train --config first/settings.toml --out other --gamma 0.5")
+    expected = read_settings("first/settings.toml") | {"gamma": 0.5}
+    assert read_settings("other/settings.toml") == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train", "No environment is given"),
+        ("train Pendulum-v1 --batchsize 3", "Did you mean '--batch-size'"),
+        ("train Pendulum-v1 --lr -1e-3", "lr is -0.001, but must be"),
+        ("train Pendulum-v1 --steps many", "steps is 'many', but must be a whole number"),
+        ("train Pendulum-v1 --epochs 3", "only to ppo-transformer"),
+        ("train Pendulum-v1 --config none.toml", "cannot be read"),
+        ("train Hopper-v5 --backend batched", "Install the 'warp' extra"),
+        ("resume nowhere", "is not a run"),
+        ("fly", "invalid choice"),
+    ],
+)
+def test_bad_input_gets_one_short_message(line, message, command, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mujoco_warp", None)
+    last = command(line, exits=2).err.splitlines()[-1]
+    assert last.startswith("Error: ")
+    assert message in last
+    assert not any(tmp_path.iterdir())

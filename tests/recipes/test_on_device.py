@@ -1,0 +1,56 @@
+"""Collecting, storing, sampling and updating, as the recipes wire them, never need the host."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from modularl_td3.recipes.assembly import assembled
+from modularl_td3.recipes.resolve import resolve
+from modularl_td3.training.monitor import Monitor
+from tests.device_check import StaysOnDevice
+from tests.envs.toys import no_host_syncs
+from tests.recipes.runs import CASES, WINDOW
+
+WIRINGS = [
+    CASES["td3"] | {"prune_start": 10**6, "steps": 10**7, "replay": "prioritized"},
+    CASES["fast-td3"] | {"recipe": "fast-td3"},
+    CASES["fast-td3"] | {"recipe": "fast-td3", "env": "Pendulum-v1"} | WINDOW,
+    CASES["ddpg"] | {"recipe": "ddpg", "backend": "batched"},
+    CASES["dqn"] | {"recipe": "dqn", "backend": "batched"},
+    CASES["ppo-transformer"] | {"recipe": "ppo-transformer"},
+]
+
+
+def advance(assembly, batches):
+    collector, algorithm = assembly.collector, assembly.algorithm
+    monitor = Monitor(collector.num_envs, ["observation"], assembly.task.device)
+    for step in range(20, 20 * batches + 1, 20):
+        batch = collector.collect(20)
+        monitor.watch_batch(batch, step)
+        for metrics in algorithm.learn(batch, step):
+            monitor.watch_metrics(metrics, step)
+
+
+@pytest.mark.parametrize("settings", WIRINGS)
+def test_on_the_meta_device(settings):
+    settings = {name: value for name, value in settings.items() if "prune" not in name}
+    # TorchRL's Bounded reads its bounds as it is built, and a task's spec is copied to the CPU.
+    with (
+        mock.patch("torch.allclose", return_value=False),
+        assembled(resolve(settings | {"device": "meta"})) as assembly,
+        StaysOnDevice(),
+    ):
+        advance(assembly, batches=2)
+    assert assembly.algorithm.learner.critic_updates >= 3
+
+
+@pytest.mark.cuda
+@pytest.mark.filterwarnings("error:.*(eagerly|uncompiled)")
+@pytest.mark.parametrize("settings", [*WIRINGS, WIRINGS[1] | {"bf16": True}])
+def test_on_cuda(settings):
+    with assembled(resolve(settings | {"device": "cuda", "compile": True})) as assembly:
+        advance(assembly, batches=4)  # compiles
+        with no_host_syncs():
+            advance(assembly, batches=4)
+    assert all(torch.isfinite(weight).all() for weight in assembly.algorithm.network.parameters())

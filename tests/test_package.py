@@ -1,0 +1,58 @@
+"""The public names, the examples and the manual's code."""
+
+import re
+import runpy
+
+import pytest
+
+import modularl_td3
+from tests.recipes.runs import ROOT, python
+
+
+def test_every_public_name_resolves_and_is_in_the_manual():
+    manual = (ROOT / "docs" / "api.md").read_text()
+    for name in modularl_td3.__all__:
+        assert getattr(modularl_td3, name).__name__ == name
+        assert f"`{name}" in manual
+
+
+def test_importing_the_loss_brings_no_tools_along():
+    done = python("-c", "import sys; from modularl_td3 import TD3Loss; print(*sys.modules)")
+    loaded = set(done.stdout.split())
+    assert "modularl_td3.objectives.td3" in loaded
+    assert not loaded & {"modularl_td3.cli", "matplotlib", "mujoco", "warp", "ray"}
+
+
+def test_the_example_task_is_solved_by_its_controller(capsys):
+    runpy.run_path(ROOT / "examples" / "custom_task.py", run_name="__main__")
+    assert capsys.readouterr().out == "100% of the pucks reached the goal\n"
+
+
+def example(name):
+    return runpy.run_path(ROOT / "examples" / f"{name}.py")["main"]
+
+
+TRAINERS = ["custom_trainer", "collector_pipeline", "torchrl_trainer"]
+
+
+@pytest.mark.parametrize("name", TRAINERS)
+def test_an_example_trainer_moves_its_actor(name, no_compiler):
+    untrained, trained = example(name)(steps=100), example(name)(steps=1100)
+    assert -2000 < untrained < 0
+    assert trained != untrained
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TRAINERS)
+def test_an_example_trainer_learns_pendulum(name):
+    assert example(name)() > -250
+
+
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("loss", "networks", "replay"))]
+)
+def test_the_code_of_a_page_runs_from_top_to_bottom(page, no_compiler, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert blocks
+    exec("\n".join(blocks), {})
