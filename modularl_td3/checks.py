@@ -1,4 +1,4 @@
-"""Range checks for the numbers that modules are built from."""
+"""Range checks for the numbers that parts are built from."""
 
 import math
 from numbers import Integral, Real

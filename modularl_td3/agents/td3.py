@@ -12,11 +12,11 @@ from torch.optim import Optimizer
 from torchrl.data import Bounded
 from torchrl.envs.utils import ExplorationType, set_exploration_type
 
+from modularl_td3 import checks
 from modularl_td3.agents import saving
 from modularl_td3.agents.plain_loss import PlainLoss
 from modularl_td3.errors import InputError
 from modularl_td3.learners.td3 import TD3Learner
-from modularl_td3.modules import checks
 from modularl_td3.modules.exploration import GaussianNoise
 from modularl_td3.objectives.networks import evaluating
 

@@ -13,6 +13,7 @@ import torch
 from tensordict import TensorDict
 from torch import nn
 
+from modularl_td3 import checks
 from modularl_td3.collectors.worker import Job, pack, shared_tensors
 from modularl_td3.envs.gym import registry
 from modularl_td3.envs.make import EnvSource, resolve_device
@@ -53,10 +54,10 @@ class WorkerPool(ABC):
         device: torch.device | str = "cpu",
         compile: bool = True,
     ) -> None:
-        _check_count("workers", workers, least=1)
-        _check_count("envs_per_worker", envs_per_worker, least=1)
+        checks.count("workers", workers, least=1)
+        checks.count("envs_per_worker", envs_per_worker, least=1)
         if seed is not None:
-            _check_count("seed", seed, least=0)
+            checks.count("seed", seed, least=0)
         if not isinstance(policy, nn.Module):
             raise InputError(f"policy is {policy!r}, but must be a TensorDict module.")
         self.policy = policy
@@ -183,8 +184,3 @@ class WorkerPool(ABC):
                 f"{name} is {frames!r}, but must be a positive multiple of the {self.num_envs} "
                 f"environments that the {self.workers} workers have in all."
             )
-
-
-def _check_count(name: str, value: object, *, least: int) -> None:
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
-        raise InputError(f"{name} is {value!r}, but must be a whole number of at least {least}.")

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
-from numbers import Integral
 from typing import Any
 
 import gymnasium as gym
 import torch
 from torchrl.envs import EnvBase, InitTracker, SerialEnv, TransformedEnv
 
+from modularl_td3 import checks
 from modularl_td3.envs import mujoco
 from modularl_td3.envs.classic.cart_pole import CartPole, CartPoleNoVel
 from modularl_td3.envs.classic.mountain_car import MountainCarContinuous
@@ -123,19 +123,14 @@ def _check_arguments(env: object, num_envs: object, backend: str, seed: object) 
             f"env must be an id or a function that builds an environment, not a "
             f"{type(env).__name__}. Pass something like `lambda: MyEnv()`."
         )
-    if not _is_count(num_envs, least=1):
-        raise InputError(f"num_envs is {num_envs!r}, but must be a whole number of at least 1.")
-    if seed is not None and not _is_count(seed, least=0):
-        raise InputError(f"seed is {seed!r}, but must be None or a whole number of at least 0.")
+    checks.count("num_envs", num_envs, least=1)
+    if seed is not None:
+        checks.count("seed", seed, least=0)
     if backend not in BACKENDS:
         raise InputError(
             f"backend is {backend!r}, but must be one of {', '.join(BACKENDS)}. "
             f"{suggest(str(backend), BACKENDS)}"
         )
-
-
-def _is_count(value: object, *, least: int) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
 
 
 def _seeded(env: EnvBase, seed: int | None) -> EnvBase:

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torchrl.data import ReplayBuffer
 from torchrl.objectives import LossModule
 
+from modularl_td3 import checks
 from modularl_td3.capture import Captured
 from modularl_td3.errors import InputError
 from modularl_td3.learners.sampling import Feeder, tensors_in
-from modularl_td3.modules import checks
 from modularl_td3.replay.columns import Columns
 
 FORMAT_VERSION = 1

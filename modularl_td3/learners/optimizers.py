@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from modularl_td3.modules import checks
+from modularl_td3 import checks
 
 LearningRate = float | Callable[[int], float]
 

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from modularl_td3 import checks
 from modularl_td3.errors import InputError
 from modularl_td3.learners.optimizers import Adam
 from modularl_td3.learners.td3 import TD3Learner
-from modularl_td3.modules import checks
 from modularl_td3.objectives.networks import leaves
 
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.data import PrioritizedSampler as AnyPrioritizedSampler
 from torchrl.data import LazyTensorStorage, RandomSampler, ReplayBuffer, TensorStorage
+from torchrl.data import PrioritizedSampler as AnyPrioritizedSampler
 
 from modularl_td3.capture import Captured
 from modularl_td3.errors import InputError

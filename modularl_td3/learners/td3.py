@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from modularl_td3 import checks
 from modularl_td3.errors import InputError
 from modularl_td3.learners.base import ReplayLearner, Results
 from modularl_td3.learners.optimizers import Adam, LearningRate, UserOptimizer
-from modularl_td3.modules import checks
 from modularl_td3.objectives.soft_update import SoftUpdate
 from modularl_td3.objectives.td3 import TD3Loss
 from modularl_td3.replay.columns import Columns

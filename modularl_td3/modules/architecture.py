@@ -11,8 +11,8 @@ from torch import Tensor
 from torchrl.data import Bounded, Categorical, TensorSpec
 from torchrl.envs import EnvBase
 
+from modularl_td3 import checks
 from modularl_td3.errors import InputError
-from modularl_td3.modules import checks
 from modularl_td3.modules.bounds import ActionBounds
 
 BOOKKEEPING = frozenset({"is_init", "step_count", "traj_count", "episode_reward"})

@@ -14,8 +14,8 @@ from torch import Tensor
 from torchrl.data import Categorical, Composite, TensorSpec
 from torchrl.envs.utils import ExplorationType, exploration_type
 
+from modularl_td3 import checks
 from modularl_td3.errors import InputError
-from modularl_td3.modules import checks
 from modularl_td3.modules.bounds import ActionBounds
 from modularl_td3.modules.env_state import ADD_IS_INIT, EnvState, episode_starts
 

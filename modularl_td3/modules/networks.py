@@ -5,8 +5,8 @@ from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 from torchrl.modules import ProbabilisticActor, QValueActor
 
+from modularl_td3 import checks
 from modularl_td3.errors import InputError
-from modularl_td3.modules import checks
 from modularl_td3.modules.architecture import Architecture, Entry
 from modularl_td3.modules.bounds import ActionBounds
 from modularl_td3.modules.history import HistoryEncoder

@@ -1,6 +1,5 @@
-"""Refusals shared by the replay parts: bad counts, too little memory, unfit transitions."""
+"""Refusals shared by the replay parts: too little memory, and unfit transitions."""
 
-from numbers import Integral
 from typing import Any
 
 import psutil
@@ -10,12 +9,6 @@ from torch import Tensor
 
 from modularl_td3.errors import InputError
 from modularl_td3.replay.columns import STEPS, Columns, Key, entry
-
-
-def require_count(name: str, value: Any) -> None:
-    """Refuse anything but a whole number of at least 1."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
-        raise InputError(f"{name} is {value!r}, but must be a whole number of at least 1.")
 
 
 def require_room(needed: int, device: torch.device, *, what: str) -> None:

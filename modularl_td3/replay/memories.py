@@ -8,8 +8,9 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.data.replay_buffers import Sampler, TensorDictReplayBuffer
 
+from modularl_td3 import checks
 from modularl_td3.errors import InputError
-from modularl_td3.replay.checks import checked_rows, require_count, require_room
+from modularl_td3.replay.checks import checked_rows, require_room
 from modularl_td3.replay.columns import (
     DONE,
     REWARD,
@@ -63,7 +64,7 @@ class Success:
     predicate: Predicate = positive_reward
 
     def size(self, batch_size: int) -> int:
-        require_count("The success memory's capacity", self.capacity)
+        checks.count("The success memory's capacity", self.capacity, least=1)
         if self.capacity < batch_size:
             raise InputError(
                 f"The success memory's capacity is {self.capacity:,}, so it would never hold a "
@@ -103,8 +104,8 @@ class Memories:
         recent: Recent | None = None,
         success: Success | None = None,
     ) -> None:
-        require_count("buffer_size", capacity)
-        require_count("batch_size", batch_size)
+        checks.count("buffer_size", capacity, least=1)
+        checks.count("batch_size", batch_size, least=1)
         if example.batch_size:
             raise InputError(
                 f"The example has batch_size {list(example.batch_size)}. Pass a single transition."

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from tensordict import TensorDict, TensorDictBase
 
+from modularl_td3 import checks
 from modularl_td3.errors import InputError
-from modularl_td3.replay.checks import require_count
 from modularl_td3.replay.columns import (
     DONE,
     REWARD,
@@ -42,7 +42,7 @@ class NStep:
     """
 
     def __init__(self, n_steps: int, gamma: float) -> None:
-        require_count("n_steps", n_steps)
+        checks.count("n_steps", n_steps, least=1)
         if not 0 <= gamma <= 1:
             raise InputError(f"gamma is {gamma!r}, but must be between 0 and 1.")
         self.n_steps = n_steps

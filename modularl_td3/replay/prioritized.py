@@ -9,8 +9,9 @@ from torch import Tensor
 from torchrl.data import PrioritizedSampler as TorchRLPrioritizedSampler
 from torchrl.data import Storage
 
+from modularl_td3 import checks
 from modularl_td3.errors import InputError
-from modularl_td3.replay.checks import require_count, require_room
+from modularl_td3.replay.checks import require_room
 from modularl_td3.replay.sum_tree import SumTree
 
 FLOAT32 = torch.finfo(torch.float32)
@@ -53,13 +54,13 @@ class PrioritizedSampler(TorchRLPrioritizedSampler):
         min_priority: float = 1e-8,
         device: torch.device | str | None = None,
     ) -> None:
-        require_count("max_capacity", max_capacity)
+        checks.count("max_capacity", max_capacity, least=1)
         if not 0 <= alpha < math.inf:
             raise InputError(f"alpha is {alpha!r}, but must be a finite number of at least 0.")
         if not 0 < min_priority < math.inf:
             raise InputError(f"min_priority is {min_priority!r}, but must be finite and above 0.")
         if anneal_batches is not None:
-            require_count("anneal_batches", anneal_batches)
+            checks.count("anneal_batches", anneal_batches, least=1)
             if beta is None:
                 raise InputError("anneal_batches has nothing to anneal while beta is None.")
         self._max_capacity = max_capacity

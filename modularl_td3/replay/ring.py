@@ -15,8 +15,9 @@ from torchrl.data.replay_buffers import (
     TensorDictReplayBuffer,
 )
 
+from modularl_td3 import checks
 from modularl_td3.errors import InputError
-from modularl_td3.replay.checks import require_count, require_room
+from modularl_td3.replay.checks import require_room
 from modularl_td3.replay.columns import Columns, Key, columns_of, nest, time_major, unnest
 
 
@@ -35,7 +36,7 @@ class RingBuffer(TensorDictReplayBuffer):
         sampler: Sampler | None = None,
         batch_size: int | None = None,
     ) -> None:
-        require_count("capacity", capacity)
+        checks.count("capacity", capacity, least=1)
         super().__init__(
             # `compilable` keeps the counters as plain ints, without inter-process locks.
             storage=LazyTensorStorage(capacity, device=device, compilable=True),

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 
+from modularl_td3 import checks
 from modularl_td3.errors import InputError
-from modularl_td3.replay.checks import require_count
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class UpdateSchedule:
     def __post_init__(self) -> None:
         if not 0 <= self.updates < math.inf:
             raise InputError(f"updates is {self.updates!r}, but must be finite and at least 0.")
-        require_count("every", self.every)
+        checks.count("every", self.every, least=1)
 
     def due(self, start_step: int, end_step: int) -> int:
         """Return the updates earned while the step count went from `start_step` to `end_step`."""

@@ -7,8 +7,8 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from modularl_td3 import checks
 from modularl_td3.errors import InputError
-from modularl_td3.replay.checks import require_count
 from modularl_td3.replay.columns import (
     DONE,
     REWARD,
@@ -60,7 +60,7 @@ class SuccessMemory(RingBuffer):
         predicate: Predicate = positive_reward,
         **options: Any,
     ) -> None:
-        require_count("window", window)
+        checks.count("window", window, least=1)
         if not callable(predicate):
             raise InputError(f"predicate is {predicate!r}. Pass a function from a batch to bools.")
         super().__init__(capacity, **options)

@@ -12,10 +12,10 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
+from modularl_td3 import checks
 from modularl_td3.envs.base import BatchedEnv
 from modularl_td3.envs.make import EnvSource, make_evaluation_env, resolve_device
 from modularl_td3.errors import RunError
-from modularl_td3.modules import checks
 from modularl_td3.training.video import recording
 
 MOST_PARALLEL_EPISODES = 64

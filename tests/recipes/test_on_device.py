@@ -1,19 +1,21 @@
 """Collecting, storing, sampling and updating, as the recipes wire them, never need the host."""
 
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
 
 from modularl_td3.recipes.assembly import assembled
+from modularl_td3.recipes.parts import Task
 from modularl_td3.recipes.resolve import resolve
 from modularl_td3.training.monitor import Monitor
 from tests.device_check import StaysOnDevice
 from tests.envs.toys import no_host_syncs
-from tests.recipes.runs import CASES, WINDOW
+from tests.recipes.runs import CASES, TINY_REPLAY, WINDOW
 
 WIRINGS = [
-    CASES["td3"] | {"prune_start": 10**6, "steps": 10**7, "replay": "prioritized"},
+    TINY_REPLAY | {"env": "Pendulum-v1", "num_envs": 2, "n_steps": 3, "replay": "prioritized"},
     CASES["fast-td3"] | {"recipe": "fast-td3"},
     CASES["fast-td3"] | {"recipe": "fast-td3", "env": "Pendulum-v1"} | WINDOW,
     CASES["ddpg"] | {"recipe": "ddpg", "backend": "batched"},
@@ -34,10 +36,11 @@ def advance(assembly, batches):
 
 @pytest.mark.parametrize("settings", WIRINGS)
 def test_on_the_meta_device(settings):
-    settings = {name: value for name, value in settings.items() if "prune" not in name}
-    # TorchRL's Bounded reads its bounds as it is built, and a task's spec is copied to the CPU.
+    with assembled(resolve(settings)) as on_cpu:  # the bounds cannot be read from `meta`
+        task = replace(on_cpu.task, device=torch.device("meta"))
     with (
-        mock.patch("torch.allclose", return_value=False),
+        mock.patch.object(Task, "of", return_value=task),
+        mock.patch("torch.allclose", return_value=False),  # TorchRL's Bounded reads its bounds
         assembled(resolve(settings | {"device": "meta"})) as assembly,
         StaysOnDevice(),
     ):
