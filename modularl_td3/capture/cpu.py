@@ -49,7 +49,7 @@ def cache_directory() -> Path:
 def compile_for_cpu(trace: Trace, name: str) -> Callable[[list[Tensor]], list[Tensor]]:
     if products.has_kernel():
         build_kernel = partial(products.build_kernel, compiler_name())
-        _cached(f"{products.fingerprint()}.so", build_kernel, products.load_kernel)
+        _cached(f"{products.fingerprint(kernel=True)}.so", build_kernel, products.load_kernel)
     run = _cached(
         f"{_fingerprint(trace)}.pt2", partial(_build, trace), _load, f"Compiling the {name}"
     )
@@ -110,7 +110,8 @@ def _load(path: Path) -> Callable[[list[Tensor]], list[Tensor]]:
 def _fingerprint(trace: Trace) -> str:
     layouts = [(t.shape, t.stride(), t.dtype) for t in (*trace.arguments, *trace.state)]
     machine = (_processor(), torch.get_num_threads(), compiler_name())
-    description = (trace.graph.code, layouts, machine, CPU_OPTIONS, products.fingerprint())
+    options = (CPU_OPTIONS, products.fingerprint(kernel=False))
+    description = (trace.graph.code, layouts, machine, options)
     return hashlib.sha256(repr(description).encode()).hexdigest()[:32]
 
 

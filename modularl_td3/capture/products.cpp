@@ -1,5 +1,6 @@
 // Float32 matrix products for compiled steps, in any strides. `products.py` says why they exist.
 // Each element is summed in one fixed order, so the result does not depend on the thread count.
+#include <omp.h>
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 #include <xmmintrin.h>
 
@@ -122,13 +123,18 @@ extern "C" AOTITorchError aoti_torch_cpu_product(
   Stack out(*result);
 
   int64_t across = (columns + WIDTH - 1) / WIDTH, down = (rows + ROWS_PER_TASK - 1) / ROWS_PER_TASK;
-#pragma omp parallel for if (count * rows * inner * columns >= LEAST_FOR_THREADS)
-  for (int64_t task = 0; task < count * down * across; task++) {
+  auto run = [&](int64_t task) {
     int64_t n = task / (down * across);
     int64_t i = task / across % down * ROWS_PER_TASK, j = task % across * WIDTH;
     multiply_block(
         left[n].block(i, 0, ROWS_PER_TASK, inner), right[n].block(0, j, inner, WIDTH),
         out[n].block(i, j, ROWS_PER_TASK, WIDTH));
+  };
+  if (count * rows * inner * columns >= LEAST_FOR_THREADS && omp_get_max_threads() > 1) {
+#pragma omp parallel for
+    for (int64_t task = 0; task < count * down * across; task++) run(task);
+  } else {  // even a team of one thread costs a microsecond
+    for (int64_t task = 0; task < count * down * across; task++) run(task);
   }
   return AOTI_TORCH_SUCCESS;
 }

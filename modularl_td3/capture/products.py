@@ -43,8 +43,9 @@ def kernel_options() -> dict[str, Any]:
     return {"aot_inductor.custom_ops_to_c_shims": shims}
 
 
-def fingerprint() -> str:
-    code = SOURCE.read_bytes() + Path(__file__).read_bytes()
+def fingerprint(*, kernel: bool) -> str:
+    """A compiled step finds the kernel as it is loaded, so it does not depend on its source."""
+    code = Path(__file__).read_bytes() + (SOURCE.read_bytes() if kernel else b"")
     machine = (torch.__version__, torch.backends.cpu.get_cpu_capability())
     return hashlib.sha256(code + repr(machine).encode()).hexdigest()[:32]
 
