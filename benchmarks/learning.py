@@ -8,20 +8,13 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 import modularl_td3
-from modularl_td3.training.checkpoints import Checkpoints
-from modularl_td3.training.folder import LOCK_NAME, RunFolder
+from modularl_td3.training.folder import RunFolder
 
 
 def train_until(steps: int, path: Path, env: str, **settings: Any) -> Any:
     """Start the run in `path`, or go on from its checkpoint. No preset changes the settings."""
-    folder = RunFolder(path)
-    if Checkpoints(folder.checkpoints).steps():
+    if RunFolder(path).is_run():
         return modularl_td3.resume(path, steps=steps)
-    if folder.is_run():  # it was cut before its first checkpoint
-        with folder:  # raises if another process is at work on it
-            for file in path.iterdir():
-                if file.is_file() and file.name != LOCK_NAME:
-                    file.unlink()
     return modularl_td3.train(env, steps=steps, out=path, preset=False, **settings)
 
 

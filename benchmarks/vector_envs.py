@@ -43,6 +43,9 @@ def sweep(device: str, quick: bool) -> dict[str, tuple[int, ...]]:
 
 
 def contenders(task: str, stage: str, num_envs: int, device: str) -> Iterator[Case]:
+    if stage == "training":
+        yield from [] if task == CART_POLE else [Case(task, stage, OURS, num_envs, device)]
+        return
     yield Case(task, stage, OURS, num_envs, device)
     if stage == "collection":
         yield Case(task, stage, TORCHRL, num_envs, device)
@@ -82,7 +85,7 @@ def measure(device: str, quick: bool) -> Results:
     for task, counts in sweep(device, quick).items():
         for num_envs in counts:
             print(f"Measuring {num_envs:,} × {task}", file=sys.stderr)
-            for stage in STAGES[:2]:
+            for stage in STAGES:
                 results |= race(list(contenders(task, stage, num_envs, device)), rounds, seconds)
     return results
 
@@ -151,7 +154,7 @@ def main(device: str = "cpu", quick: bool = False, out: Path = RESULTS) -> None:
         "Thousands of steps per second, as median (lowest–highest); then peak memory beyond the "
         "imports, or on a GPU as PyTorch reserved it. Stepping is uncompiled, with random actions. "
         "Collection runs a linear policy, and TorchRL's Collector runs on this package's envs. "
-        "Training is the fast-td3 recipe."
+        "Training is the fast-td3 recipe, with two updates for each step of all envs."
     )
     tabulate(report, results)
     if device == "cpu":

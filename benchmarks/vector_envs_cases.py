@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cache
 from typing import NamedTuple
 
@@ -14,13 +15,15 @@ from torchrl.collectors import Collector
 from torchrl.envs import EnvBase
 
 from benchmarks.harness import peak_memory, resident_memory, seconds_per_call
-from modularl_td3.collectors.device import DeviceCollector
-from modularl_td3.envs.make import make_env
+from modularl_td3 import DeviceCollector, make_env
+from modularl_td3.recipes.assembly import assembled
+from modularl_td3.recipes.resolve import resolve
 
 OURS, TORCHRL = "modularl_td3", "TorchRL Collector"
 SYNC, ASYNC, NATIVE = "Gymnasium sync", "Gymnasium async", "Gymnasium native"
 VECTOR_MODES = {SYNC: "sync", ASYNC: "async", NATIVE: "vector_entry_point"}
 BATCH_STEPS = 32  # of every env, in a collector's batch
+UNTIL_EXIT = ExitStack()
 
 
 class Case(NamedTuple):
@@ -66,6 +69,20 @@ def batched(case: Case) -> Workload:
     return Workload(step, 1)
 
 
+def training(case: Case) -> Workload:
+    """What the loop does for each batch, after the warm-up."""
+    given = {"env": case.task, "num_envs": case.num_envs, "device": case.device}
+    given |= {"recipe": "fast-td3", "backend": "batched", "warmup_steps": 0, "buffer_size": 10**6}
+    assembly = UNTIL_EXIT.enter_context(assembled(resolve(given)))
+    frames = assembly.collector.frames_per_batch
+    steps = itertools.count(frames, frames)
+
+    def advance() -> None:
+        assembly.algorithm.learn(assembly.collector.collect(frames), next(steps))
+
+    return Workload(advance, frames // case.num_envs)
+
+
 def gymnasium(case: Case) -> Workload:
     """Gymnasium's loop stores nothing, and keeps its policy on the CPU."""
     single = make_env(case.task, backend="gymnasium")
@@ -93,7 +110,8 @@ def gymnasium(case: Case) -> Workload:
 def prepared(case: Case) -> tuple[Workload, int]:
     """Build and compile on the first call. Also return the memory that was held before."""
     before = resident_memory()
-    workload = (gymnasium if case.library in VECTOR_MODES else batched)(case)
+    ours = training if case.stage == "training" else batched
+    workload = (gymnasium if case.library in VECTOR_MODES else ours)(case)
     workload.call()
     return workload, before
 

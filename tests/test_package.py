@@ -17,10 +17,15 @@ def test_every_public_name_resolves_and_is_in_the_manual():
 
 
 def test_importing_the_loss_brings_no_tools_along():
-    done = python("-c", "import sys; from modularl_td3 import TD3Loss; print(*sys.modules)")
-    loaded = set(done.stdout.split())
-    assert "modularl_td3.objectives.td3" in loaded
-    assert not loaded & {"modularl_td3.cli", "matplotlib", "mujoco", "warp", "ray"}
+    """TorchRL itself imports Ray and MuJoCo if they are installed."""
+    done = python(
+        "-c",
+        "import sys, torchrl.objectives; before = set(sys.modules);"
+        "from modularl_td3 import TD3Loss; print(*set(sys.modules) - before)",
+    )
+    added = {name.removeprefix("modularl_td3.").split(".")[0] for name in done.stdout.split()}
+    assert added <= {"modularl_td3", "objectives", "modules", "checks", "errors"}
+    assert "objectives" in added
 
 
 def test_the_example_task_is_solved_by_its_controller(capsys):

@@ -29,8 +29,8 @@ def main(
     Args:
         device: where the networks run. The environments are Gymnasium's, on the CPU.
         sizes: the tasks and networks.
-        contenders: who takes part. A compiled PyTorch one takes its eager twin's best thread
-            count, or has its own probed, at one compilation a count, if the twin is left out.
+        contenders: who takes part. Each has its best thread count probed, but compiled TorchRL
+            takes that of eager TorchRL if both take part.
         measure: "update" is the time per update, and "run" the steps per second of training.
             "startup" adds cold and warm starts, and peak memory. Without it, what is compiled
             is kept in the output folder for the next time.

@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 import torch
+from torch import nn
 
 from benchmarks.harness import cores, seconds_per_call
 from benchmarks.peers.workload import POLICY_DELAY, Size
@@ -39,8 +40,10 @@ def best_rate(device: str, *, seconds: float) -> float:
     for side in (256, 512, 1024, 2048) if device == "cpu" else (2048, 8192):
         left, right, out = torch.randn(3, side, side, device=device)
         products = [partial(torch.mm, left, right, out=out)]
-        if device == "cpu":  # NumPy's BLAS is the faster one on some processors
+        if device == "cpu":  # which of MKL, NumPy's BLAS and oneDNN wins depends on the processor
             products.append(partial(np.matmul, left.numpy(), right.numpy(), out=out.numpy()))
+            if torch.backends.mkldnn.is_available():
+                products.append(partial(nn.functional.linear, left.to_mkldnn(), right.to_mkldnn()))
         for product in products:
             times = [seconds_per_call(product, seconds=seconds, device=device) for _ in range(3)]
             rates.append(2 * side**3 / min(times))

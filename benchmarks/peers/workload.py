@@ -49,7 +49,7 @@ class Contender:
 
 CONTENDERS = {
     "ours-eager": Contender("modularl_td3, eager", "ours", False),
-    "ours": Contender("modularl_td3", "ours", True, threads_from="ours-eager"),
+    "ours": Contender("modularl_td3", "ours", True),
     "torchrl-eager": Contender("TorchRL, eager", "torchrl_td3", False),
     "torchrl-compiled": Contender(
         "TorchRL, compiled", "torchrl_td3", True, threads_from="torchrl-eager"

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Iterator
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch import nn
 from torchrl.collectors import BaseCollector
 from torchrl.envs import EnvBase
 
+from modularl_td3 import checks
 from modularl_td3.collectors.acting import Policy
 from modularl_td3.collectors.rollouts import make_rollout, number_new_episodes
 from modularl_td3.envs.base import BatchedEnv
@@ -62,8 +62,8 @@ class DeviceCollector(BaseCollector):
                 f"policy is a {type(policy).__name__}, which has no in_keys. "
                 "Wrap it in tensordict.nn.TensorDictModule(policy, ['observation'], ['action'])."
             )
-        if not isinstance(total_frames, Integral) or not (total_frames > 0 or total_frames == -1):
-            raise InputError(f"total_frames is {total_frames!r}, but must be a count, or -1.")
+        if total_frames != -1:
+            checks.count("total_frames", total_frames, least=1)
         self.env = with_is_init(env) if "is_init" in getattr(policy, "in_keys", ()) else env
         self.policy = policy
         self.num_envs = env.batch_size.numel()
@@ -175,7 +175,7 @@ class DeviceCollector(BaseCollector):
         return self.env.snapshot() if isinstance(self.env, BatchedEnv) else None
 
     def _steps_for(self, frames: int, name: str) -> int:
-        if not isinstance(frames, Integral) or frames < 1 or frames % self.num_envs:
+        if checks.count(name, frames, least=1) % self.num_envs:
             raise InputError(
                 f"{name} is {frames!r}, but must be a positive multiple of the "
                 f"{self.num_envs} environments, which all step together."

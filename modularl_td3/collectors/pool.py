@@ -5,7 +5,6 @@ import pickle
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -179,7 +178,7 @@ class WorkerPool(ABC):
         return (sequence.generate_state(self.workers) >> 1).tolist()
 
     def _check_frames(self, frames: int, name: str) -> None:
-        if not isinstance(frames, Integral) or frames < 1 or frames % self.num_envs:
+        if checks.count(name, frames, least=1) % self.num_envs:
             raise InputError(
                 f"{name} is {frames!r}, but must be a positive multiple of the {self.num_envs} "
                 f"environments that the {self.workers} workers have in all."

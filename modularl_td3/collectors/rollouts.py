@@ -151,7 +151,7 @@ class TapeRollout(BatchedRollout):
     def _apply(self, written: Entries) -> Entries:
         action = written.pop("action")
         after = step_entries(self.env.advance(action.clone()))  # a task may change its action
-        row = {under_next(key): value for key, value in after.items()}
+        row: Entries = {under_next(key): value for key, value in after.items()}
         row |= self.inputs | {"action": action, TRAJ_IDS: self.traj_ids}
         for key, track in self._tape.items():
             track.index_copy_(0, self._cursor, row[key].unsqueeze(0))
@@ -251,7 +251,7 @@ class TorchRLRollout:
             row, self._current = self.env.step_and_maybe_reset(current)
             rows.append(row.copy().set(TRAJ_IDS, self.traj_ids.reshape(row.shape)).clone())
             number_new_episodes(self.traj_ids, row["next", "done"])
-        batch = torch.stack(rows, dim=len(self.env.batch_size))
+        batch: TensorDictBase = torch.stack(rows, dim=len(self.env.batch_size))
         return batch.refine_names(..., "time")
 
 

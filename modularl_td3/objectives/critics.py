@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDictBase, TensorDictParams
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
 from modularl_td3.errors import InputError
@@ -31,7 +32,9 @@ class Critics:
     not stacked: `params["0"]`, `params["1"]`, ... then hold their own tensors.
     """
 
-    def __init__(self, members: list[nn.Module], actor: nn.Module, *, copied: bool) -> None:
+    def __init__(
+        self, members: list[TensorDictModuleBase], actor: nn.Module, *, copied: bool
+    ) -> None:
         self.members = members
         self.in_keys = list(dict.fromkeys(key for member in members for key in member.in_keys))
         owned = [tensors_of(member) for member in members]

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase, TensorDictParams
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
 from modularl_td3.errors import InputError
@@ -53,7 +54,7 @@ def point_at(network: nn.Module, tensors: Tensors) -> None:
             own.grad = own.grad.to(view)
 
 
-def run(network: nn.Module, tensors: Tensors, inputs: TensorDictBase) -> TensorDictBase:
+def run(network: TensorDictModuleBase, tensors: Tensors, inputs: TensorDictBase) -> TensorDictBase:
     """Call a network with `tensors` in place of its own. `inputs` is left as it is."""
     with install(network, tensors):
         before = dict(network.named_buffers())

@@ -60,7 +60,9 @@ def complete(settings: Recipe, *, num_envs: int, threads: int) -> Recipe:
     work += 4 * settings.history * settings.history_size**2
     useful = max(1, settings.batch_size * work // WORK_PER_THREAD)
     derived = settings.derived(num_envs) | {"threads": min(threads, useful)}
-    values = {key: value for key, value in derived.items() if getattr(settings, key) is None}
+    values: Values = {
+        key: value for key, value in derived.items() if getattr(settings, key) is None
+    }
     frames = settings.frames_per_batch or values["frames_per_batch"]
     values["frames_per_batch"] = num_envs * math.ceil(frames / num_envs)
     if settings.frames_per_batch not in (None, values["frames_per_batch"]):

@@ -108,9 +108,9 @@ def _fields(base: type) -> dict[str, Any]:
 
 def _number(value: Any, kind: type) -> Any:
     """A count may come as 1e6."""
-    if isinstance(value, bool) or not isinstance(value, Real) or not abs(value) < math.inf:
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    is_count = kind is int or isinstance(value, Integral)
+    if not is_number or not abs(value) < (LARGEST_COUNT if is_count else math.inf):
         return None
-    is_whole = isinstance(value, Integral) or float(value).is_integer()
-    if (kind is int or isinstance(value, Integral)) and abs(value) > LARGEST_COUNT:
-        return None
+    is_whole = float(value).is_integer()
     return kind(value) if is_whole or kind is float else None

@@ -150,10 +150,13 @@ class Memories:
             if (updates := schedule.due(start_step, end_step)) and len(buffer) >= least
         ]
 
-    def cut(self) -> None:
+    def cut(self, num_envs: int) -> None:
         """End all episodes as truncated. Call it when the envs were reset from outside."""
         if waiting := self._nstep.drain():
             self._fill(waiting)
+        else:  # the episodes' last steps are stored already
+            for buffer in filter(None, (self.main, self.recent)):
+                buffer.truncate_newest(num_envs)
         if self.success is not None:
             self.success.cut()
 

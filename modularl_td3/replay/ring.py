@@ -18,7 +18,16 @@ from torchrl.data.replay_buffers import (
 from modularl_td3 import checks
 from modularl_td3.errors import InputError
 from modularl_td3.replay.checks import require_room
-from modularl_td3.replay.columns import Columns, Key, columns_of, nest, time_major, unnest
+from modularl_td3.replay.columns import (
+    DONE,
+    TRUNCATED,
+    Columns,
+    Key,
+    columns_of,
+    nest,
+    time_major,
+    unnest,
+)
 
 
 class RingBuffer(TensorDictReplayBuffer):
@@ -95,6 +104,14 @@ class RingBuffer(TensorDictReplayBuffer):
             self._announce(start, count)
         self._notify_replay_state_change()
         return start, count
+
+    def truncate_newest(self, count: int) -> None:
+        """Mark the last rows as the ends of their episodes."""
+        count = min(count, len(self))
+        slots, columns = self._slots(self.writer._cursor - count, count), self._columns
+        if TRUNCATED in columns:
+            columns[TRUNCATED][slots] |= ~columns[DONE][slots]
+        columns[DONE][slots] = True
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state. Its rows are the filled ones only, and share memory with the buffer."""

@@ -40,7 +40,7 @@ class Algorithm(ABC):
             window.add_next(batch)
         return self._learn(batch, step)
 
-    def cut(self) -> None:  # noqa: B027
+    def cut(self, num_envs: int) -> None:  # noqa: B027
         """Note that every episode was cut off after the last batch."""
 
     def status(self) -> dict[str, float]:
@@ -86,8 +86,8 @@ class OffPolicy(Algorithm):
         self.warmup_steps = warmup_steps
         self._pruner = pruner
 
-    def cut(self) -> None:
-        self.memories.cut()
+    def cut(self, num_envs: int) -> None:
+        self.memories.cut(num_envs)
 
     def status(self) -> dict[str, float]:
         return super().status() | ({"sparsity": self._pruner.sparsity} if self._pruner else {})

@@ -193,7 +193,7 @@ class Loop:
         )
         self._monitor.cut()
         if self._unlearned is None:
-            self.algorithm.cut()
+            self.algorithm.cut(self.collector.num_envs)
         else:
             last = self._unlearned[:, -1]
             last[DONE].fill_(True)

@@ -75,14 +75,13 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_it_serves(tmp_path):
     assert_same_run(damaged, tmp_path / "whole")
 
 
-@pytest.mark.parametrize("n_steps", [1, 3])
-def test_an_env_that_cannot_be_restored_is_cut_as_a_truncation(n_steps, tmp_path):
+@pytest.mark.parametrize(("n_steps", "ends"), [(1, [39]), (3, [38, 39])])
+def test_an_env_that_cannot_be_restored_is_cut_as_a_truncation(n_steps, ends, tmp_path):
     train(Walk, **TINY_REPLAY, steps=40, n_steps=n_steps, out=tmp_path)
     with pytest.warns(UserWarning, match="cannot be restored"):
         rows = resume(tmp_path, steps=60).replay_buffer[:]
     assert rows["observation"][38:42, 0].tolist() == [38, 39, 0, 1]
-    cut = rows["next", "truncated"].flatten().nonzero().flatten().tolist()
-    assert cut == list(range(40 - n_steps, 40))
+    assert rows["next", "truncated"].flatten().nonzero().flatten().tolist() == ends
     assert not rows["next", "terminated"].any()
 
 

@@ -43,14 +43,14 @@ class Stream:
         edges = [0, *self.cuts, self.length]
         return [whole[:, start:end].clone() for start, end in pairwise(edges)]
 
-    def row(self, env, time, n_steps=1, gamma=1.0):
+    def row(self, env, time, n_steps=1, gamma=1.0, cut=False):
         """One n-step row. A window that the stream's end shortens counts as truncated."""
         last, reward = time, self.rewards[env][time]
         while last - time + 1 < n_steps and last + 1 < self.length and not self.ends[env][last]:
             last += 1
             reward += gamma ** (last - time) * self.rewards[env][last]
         end = self.ends[env][last]
-        if time + n_steps > self.length and last == self.length - 1:
+        if (cut or time + n_steps > self.length) and last == self.length - 1:
             end = end or "truncated"
         flags = (end == "terminated", end == "truncated", bool(end))
         name = 1000 * env + time

@@ -46,18 +46,19 @@ def test_every_memory_matches_a_python_loop(stream, n_steps, capacity, reload):
             state = through_disk(memories.state_dict())
             memories = all_three(n_steps=n_steps, capacity=capacity)
             memories.load_state_dict(state)
-    memories.cut()
+    memories.cut(stream.whole().shape[0])
 
     rows = {step: stream.row(*step, n_steps, 0.5) for step in stream.steps()}
-    assert slots(memories.main) == ring(rows.values(), capacity)
-    assert slots(memories.recent) == ring(rows.values(), capacity // 4)
+    ended = [stream.row(*step, n_steps, 0.5, cut=n_steps == 1) for step in stream.steps()]
+    assert slots(memories.main) == ring(ended, capacity)
+    assert slots(memories.recent) == ring(ended, capacity // 4)
     assert slots(memories.success) == ring([rows[step] for step in stream.success_steps(3)], 15)
 
 
 def test_nothing_crosses_a_cut():
     memories, batch = all_three(n_steps=3), steps(0, 0, 8, 0, 0)
     memories.store(batch[:, :2])
-    memories.cut()
+    memories.cut(1)
     memories.store(batch[:, 2:])
     assert memories.main[:]["next", "reward"].flatten().tolist() == [0, 0, 8]
     assert memories.success[:]["observation"].flatten().tolist() == [2]
@@ -134,7 +135,7 @@ def test_stays_on_the_device(prioritised):
             memories.store(batch)
             sample = memories.main.sample(8)
             memories.main.update_tensordict_priority(sample.set("td_error", sample["action"]))
-        memories.cut()
+        memories.cut(2)
     assert sample["steps_to_next_obs"].shape == (8, 1)
 
 
@@ -200,6 +201,6 @@ def test_on_cuda():
     )
     first.store(stream.whole().to("cuda"))
     second.load_state_dict(through_disk(first.state_dict()))
-    second.cut()
+    second.cut(2)
     assert slots(second.main) == [stream.row(*step, 2, 0.5) for step in stream.steps()]
     assert second.main.sample(4)["priority_weight"].is_cuda

@@ -38,7 +38,7 @@ class GymnasiumAdapter(BatchedEnv):
             device=device,
         )
         self._action_space: Any = action_space
-        self._action_shape = (num_envs, *self._action_space.shape)
+        self._action_shape = (num_envs, *(action_space.shape or ()))
         self._leaves = list(leaves(observation_space))
         self.observations = {
             leaf.key: np.zeros((num_envs, *leaf.shape), leaf.dtype) for leaf in self._leaves

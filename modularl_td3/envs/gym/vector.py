@@ -58,8 +58,8 @@ class GymnasiumVectorEnv(GymnasiumAdapter):
         for row, observation in enumerate(self._rows(observations)):
             if self._same_step and ended[row]:
                 self._restarted[row] = observation
-                is_list = isinstance(info, list)  # behind DictInfoToList
-                observation = info[row]["final_obs"] if is_list else info["final_obs"][row]
+                listed: Any = info if isinstance(info, list) else None  # behind DictInfoToList
+                observation = listed[row]["final_obs"] if listed else info["final_obs"][row]
             self._write(row, observation)
         return bool(ended.any())
 
