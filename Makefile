@@ -16,7 +16,7 @@ test: $(VENV)/.has-dev
 	$(PYTEST)
 
 quick: $(VENV)/.has-dev
-	$(PYTEST) -m "not (slow or compiles or warp or processes)"
+	$(PYTEST) tests -m "not (slow or compiles or warp or processes)"
 
 slow: $(VENV)/.has-dev
 	$(PYTEST) -m slow -rP --show-capture=stdout

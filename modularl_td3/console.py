@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from rich.console import Console
 
 console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+_task_seconds: list[float] = []
 
 
 @contextmanager
@@ -21,7 +22,13 @@ def working(task: str) -> Iterator[None]:
     else:
         console.print(f"{task} ...")
         yield
-    console.print(f"{task}: done in {time.perf_counter() - start:.0f} s")
+    _task_seconds.append(time.perf_counter() - start)
+    console.print(f"{task}: done in {_task_seconds[-1]:.0f} s")
+
+
+def seconds_between_tasks() -> float:
+    """A clock that leaves out `working` blocks, which say nothing of the time still to come."""
+    return time.perf_counter() - sum(_task_seconds)
 
 
 @contextmanager

@@ -44,8 +44,11 @@ class PPOLearner(Learner):
     @torch.no_grad()
     def with_advantages(self, batch: TensorDictBase) -> TensorDictBase:
         """Return a copy of an [env, time] batch that has "advantage" and "value_target"."""
-        with evaluating(self._advantage):
-            return self._advantage(batch.copy())
+        batch, critic = batch.copy(), self.loss.critic_network
+        with evaluating(critic):  # here, because `GAE` would read its inputs on the host first
+            critic(batch)
+            critic(batch["next"])
+        return self._advantage(batch)
 
     def learn(self, batch: TensorDictBase) -> TensorDict:
         rows = tensors_in(self.with_advantages(batch).reshape(-1).exclude("next"))

@@ -22,8 +22,8 @@ class ActorPruner:
 
     >>> from torchrl.modules import MLP, Actor, ValueOperator
     >>> from modularl_td3 import TD3Loss
-    >>> critic = ValueOperator(MLP(4, 1), in_keys=["observation", "action"])
-    >>> pruner = ActorPruner(TD3Learner(TD3Loss(Actor(MLP(3, 1)), critic, bounds=(-2, 2))))
+    >>> critic = ValueOperator(MLP(5, 1), in_keys=["observation", "action"])
+    >>> pruner = ActorPruner(TD3Learner(TD3Loss(Actor(MLP(4, 1)), critic, bounds=(-2, 2))))
     >>> pruner.prune(0.5), pruner.prune(0.5)
     (0.5, 0.75)
     """

@@ -1,5 +1,6 @@
 """Running a network on tensors that are kept elsewhere."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -22,9 +23,15 @@ def tensors_of(network: nn.Module) -> Tensors:
     return leaves(TensorDict.from_module(network))
 
 
+class _Params(TensorDictParams):
+    def __deepcopy__(self, memo: dict) -> TensorDictParams:
+        """The base class clones, which would part a copied optimiser from the copied weights."""
+        return as_params(copy.deepcopy(leaves(self), memo), *self.batch_size)
+
+
 def as_params(tensors: Tensors, *batch_size: int) -> TensorDictParams:
     """Hold these very tensors as a module, so that whatever shares one goes on sharing it."""
-    params = TensorDictParams(TensorDict(tensors, batch_size), no_convert="skip")
+    params = _Params(TensorDict(tensors, batch_size), no_convert="skip")
     params.no_convert = True
     return params
 

@@ -40,9 +40,8 @@ def build(settings: PPOTransformer, task: Task) -> OnPolicy:
     advantage = GAE(
         gamma=settings.gamma,
         lmbda=settings.gae_lambda,
-        value_network=critic,
+        value_network=None,
         vectorized=False,  # the vectorised form reads episode lengths on the host
-        deactivate_vmap=True,
         device=task.device,
     )
     learner = PPOLearner(

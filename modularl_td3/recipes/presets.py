@@ -8,7 +8,7 @@ SMALL: Values = {"hidden_sizes": (64, 64), "batch_size": 128, "lr": 1e-3, "warmu
 PENDULUM = SMALL | {"steps": 20_000, "gamma": 0.98, "prune_start": 5000, "prune_every": 400}
 INVERTED_PENDULUM = SMALL | {"steps": 30_000}
 CART_POLE_PPO: Values = {
-    "steps": 100_000,
+    "steps": 60_000,
     "num_envs": 16,
     "hidden_sizes": (64,),
     "history": 4,
@@ -36,11 +36,12 @@ PRESETS: dict[tuple[str, str], Values] = {
         "exploration_noise": 0.5,
         "noise_decay_steps": 50_000,
     },
-    ("fast-td3", "Pendulum-v1"): {"steps": 200_000, "gamma": 0.98, "v_min": -600, "v_max": 20},
+    ("fast-td3", "Pendulum-v1"): {"steps": 100_000, "gamma": 0.98, "v_min": -600, "v_max": 20},
     ("fast-td3", "InvertedPendulum-v5"): {"steps": 200_000, "v_min": -5, "v_max": 105},
     ("ddpg", "Pendulum-v1"): PENDULUM,
     ("dqn", "CartPole-v1"): SMALL
-    | {"steps": 60_000, "updates_per_step": 0.5, "epsilon_decay_steps": 10_000, "n_steps": 3},
+    | {"steps": 60_000, "updates_per_step": 0.5, "epsilon_decay_steps": 10_000, "n_steps": 3}
+    | {"lr_decay_updates": 30_000, "lr_floor": 0.02},
     ("ppo-transformer", "CartPole-v1"): CART_POLE_PPO,
     ("ppo-transformer", "CartPoleNoVel-v1"): CART_POLE_PPO,
 }

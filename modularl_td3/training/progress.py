@@ -3,17 +3,16 @@
 import math
 from collections import deque
 from datetime import timedelta
-from time import monotonic
 from typing import Self
 
 import rich.progress
 from rich.table import Column
 
-from modularl_td3.console import console
+from modularl_td3.console import console, seconds_between_tasks
 
 SECONDS_BETWEEN_LINES = 5.0
 SECONDS_BETWEEN_SAMPLES = 0.1
-# The rate looks back this far, so that it soon forgets the warm-up and the compiler.
+# The rate looks back this far, so that it soon forgets the warm-up.
 RATE_WINDOW_SECONDS = 10.0
 
 
@@ -41,7 +40,7 @@ class Progress:
         self._task = self._bar.add_task(self._describe(), total=total_steps, completed=start_step)
 
     def __enter__(self) -> Self:
-        self._shown_at = self._updated_at = monotonic()
+        self._shown_at = self._updated_at = seconds_between_tasks()
         self._up_to_date = False
         self._samples.append((self._updated_at, self._step))
         if self._interactive:
@@ -58,7 +57,7 @@ class Progress:
         self, step: int, episode_return: float | None = None, eval_return: float | None = None
     ) -> None:
         """Record the run's step. A return that is None or NaN keeps its last value."""
-        now = self._updated_at = monotonic()
+        now = self._updated_at = seconds_between_tasks()
         self._step = step
         self._up_to_date = False
         for name, value in (("return", episode_return), ("eval", eval_return)):

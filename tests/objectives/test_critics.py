@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from modularl_td3.objectives.soft_update import SoftUpdate
 from modularl_td3.objectives.td3 import TD3Loss
 from tests.objectives.parts import Constant, make_loss, with_targets
-from tests.reference_td3 import HIGH, LOW, Actor, Critic, make_batch, wrap
+from tests.reference_td3 import HIGH, LOW, Actor, Critic, make_batch, make_networks, wrap
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -199,3 +199,19 @@ def test_dropout_differs_between_critics_and_is_off_in_targets():
     first, second = loss(batch), loss(batch)
     assert not torch.equal(*first["pred_value"])
     assert_close(first["target_value"], second["target_value"])
+
+
+@pytest.mark.parametrize("route", ["modules", "loss"])
+def test_an_optimiser_copied_with_the_loss_trains_the_copy(route):
+    actor, critics = make_networks()
+    loss = TD3Loss(*wrap(actor, critics), bounds=(LOW, HIGH))
+    owner = nn.ModuleList([actor, *critics]) if route == "modules" else loss
+    pair = loss, torch.optim.SGD(owner.parameters(), lr=0.1)
+    pairs, batch, before = [pair, copy.deepcopy(pair)], make_batch(), copy.deepcopy(actor)
+    for one, optimiser in pairs:
+        torch.manual_seed(1)
+        losses = one(batch.clone())
+        (losses["loss_actor"] + losses["loss_qvalue"]).backward()
+        optimiser.step()
+    assert not torch.equal(actor.net[0].weight, before.net[0].weight)
+    assert all(map(torch.equal, *(one.parameters() for one, _ in pairs)))

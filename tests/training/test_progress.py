@@ -13,7 +13,7 @@ from modularl_td3.training.progress import Progress
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr(module, "monotonic", lambda: clock.now)
+    monkeypatch.setattr(module, "seconds_between_tasks", lambda: clock.now)
     return clock
 
 
