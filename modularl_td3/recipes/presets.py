@@ -40,8 +40,8 @@ PRESETS: dict[tuple[str, str], Values] = {
     ("fast-td3", "InvertedPendulum-v5"): {"steps": 200_000, "v_min": -5, "v_max": 105},
     ("ddpg", "Pendulum-v1"): PENDULUM,
     ("dqn", "CartPole-v1"): SMALL
-    | {"steps": 60_000, "updates_per_step": 0.5, "epsilon_decay_steps": 10_000, "n_steps": 3}
-    | {"lr_decay_updates": 30_000, "lr_floor": 0.02},
+    | {"steps": 40_000, "updates_per_step": 0.5, "epsilon_decay_steps": 10_000, "n_steps": 5}
+    | {"tau": 0.02, "normalize": True, "lr_decay_updates": 20_000},
     ("ppo-transformer", "CartPole-v1"): CART_POLE_PPO,
     ("ppo-transformer", "CartPoleNoVel-v1"): CART_POLE_PPO,
 }
