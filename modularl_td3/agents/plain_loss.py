@@ -15,7 +15,7 @@ from modularl_td3.objectives.td3 import TD3Loss
 class PlainLoss(TD3Loss):
     """Wraps `actor.get_action(obs)` and `qf(obs, action)`, and keeps its last values for logs."""
 
-    def __init__(self, actor: Any, critics: list[nn.Module], **options: Any) -> None:
+    def __init__(self, actor: Any, critics: list[nn.Module]) -> None:
         for name in "get_action", "low_action", "high_action":
             if not hasattr(actor, name):
                 raise InputError(
@@ -31,7 +31,6 @@ class PlainLoss(TD3Loss):
             bounds=(actor.low_action, actor.high_action),
             # Eager steps gain little from vmap, and a loop runs any module.
             deactivate_vmap=True,
-            **options,
         )
         self.latest: dict[str, Tensor] = {}
 

@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
+from rich.text import Text
+
 from modularl_td3.cli import commands
 from modularl_td3.cli.parser import parse
 from modularl_td3.console import console
@@ -15,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Return 2 for input that was refused, 1 for a run that failed, and 130 after Ctrl-C."""
     sys.path.append(str(Path.cwd()))  # so that module:Id finds the user's own module
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: console.print(f"Warning: {message}")
+        warnings.showwarning = _show_warning
         try:
             arguments = parse(sys.argv[1:] if argv is None else argv)
             getattr(commands, arguments.pop("command"))(**arguments)
@@ -25,3 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         except KeyboardInterrupt:
             return 130
     return 0
+
+
+def _show_warning(message: Warning | str, *where: object, **options: object) -> None:
+    console.print(f"Warning: {Text.from_ansi(str(message)).plain}")  # Gymnasium colours its own

@@ -65,6 +65,10 @@ def parse(argv: Sequence[str]) -> dict[str, Any]:
         word = next((word for word in unknown if word.startswith("--")), unknown[0])
         flags = commands[arguments.command]._option_string_actions
         nearest = suggest(word.partition("=")[0], flags) if word.startswith("-") else ""
+        if word.lower() in ("true", "false"):
+            nearest = "A switch takes no value: write --NAME or --no-NAME."
+        elif arguments.command == "resume" and word in commands["train"]._option_string_actions:
+            nearest = "A resumed run takes its settings from its settings.toml."
         raise InputError(f"{word} is not an argument of this command. {nearest}".strip())
     return vars(arguments)
 
@@ -115,13 +119,15 @@ class _ReadSizes(argparse.Action):
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option: Any = None) -> None:
         words = re.findall(r"[^\s,\[\]()]+", " ".join(values))
+        if len(words) > 1 and re.search(r":|-v\d+$", words[-1]):
+            parser.error(f"{option} takes every word after it, so put {words[-1]} first")
         setattr(namespace, self.dest, [_number(word) for word in words])
 
 
 def _number(text: str) -> Any:
     """Anything else passes through, for the setting's own check to explain."""
     with suppress(ValueError):
-        return int(text)
+        return int(text.replace(",", "") if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", text) else text)
     with suppress(ValueError):
         return int(number) if (number := float(text)).is_integer() else number
     return text

@@ -50,6 +50,8 @@ class BatchedEnv(EnvBase):
         self.num_envs = num_envs
         flag = Categorical(2, shape=(num_envs, 1), dtype=torch.bool, device=self.device)
         observations = observation_spec(observation_space, num_envs, self.device)
+        # Whatever their names, these are no bookkeeping.
+        self.declared_keys = list(observations.keys(include_nested=True, leaves_only=True))
         observations["is_init"] = flag.clone()
         self.observation_spec = observations
         self.action_spec = action_spec(action_space, num_envs, self.device)

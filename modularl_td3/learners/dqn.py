@@ -6,6 +6,7 @@ from torchrl.objectives import DQNLoss
 
 from modularl_td3.learners.base import ReplayLearner, Results
 from modularl_td3.learners.optimizers import Adam
+from modularl_td3.objectives.networks import evaluating
 from modularl_td3.objectives.soft_update import SoftUpdate
 from modularl_td3.replay.columns import Columns
 
@@ -29,7 +30,11 @@ class DQNLearner(ReplayLearner):
     @torch.enable_grad()
     def _train(self, columns: Columns) -> Results:
         batch = self._as_batch(columns)
-        loss = self.loss(batch)["loss"]
+        # Statistics learn from the states alone, and not from the target's passes.
+        with torch.no_grad():
+            self.loss.value_network(batch.copy())
+        with evaluating(self.loss.value_network):
+            loss = self.loss(batch)["loss"]
         self._optimizers["critic"].minimize(loss)
         self._targets.step()
         return {"td_error": batch["td_error"].squeeze(-1), "loss_qvalue": loss.detach()}

@@ -103,6 +103,7 @@ class Architecture:
             Entry(key, tuple(spec.shape[batch_dims:]), str(spec.dtype).removeprefix("torch."))
             for key, spec in specs
             if (key if isinstance(key, str) else key[-1]) not in BOOKKEEPING
+            or key in getattr(env, "declared_keys", ())
         )
         if env.action_keys != ["action"]:
             raise InputError(

@@ -1,5 +1,7 @@
 """The default networks. Each `make_*` call returns a freshly initialised one."""
 
+from collections.abc import Sequence
+
 import torch
 from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
@@ -43,7 +45,7 @@ def make_categorical_actor(architecture: Architecture) -> ProbabilisticActor:
     return ProbabilisticActor(
         _score_actions(architecture, "logits"),
         in_keys=["logits"],
-        distribution_class=torch.distributions.Categorical,
+        distribution_class=Categorical,
         distribution_kwargs={"validate_args": False},  # validation reads the host
         return_log_prob=True,
     )
@@ -52,6 +54,18 @@ def make_categorical_actor(architecture: Architecture) -> ProbabilisticActor:
 def make_value_network(architecture: Architecture) -> TensorDictModule:
     """Build a network that writes "state_value"."""
     return TensorDictModule(Network(architecture, 1), architecture.input_keys, ["state_value"])
+
+
+class Categorical(torch.distributions.Categorical):
+    """PyTorch's sampling raises at a NaN, before the run can name where it came from."""
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        chances = self.probs.expand(*sample_shape, *self.probs.shape)
+        return (chances / torch.empty_like(chances).exponential_()).argmax(-1)
+
+    @property
+    def deterministic_sample(self) -> Tensor:
+        return self.mode
 
 
 class MLP(nn.Module):

@@ -11,6 +11,8 @@ from modularl_td3.collectors.device import DeviceCollector
 from modularl_td3.collectors.ray_workers import RayWorkerCollector
 from modularl_td3.collectors.worker import seed_everything
 from modularl_td3.collectors.workers import WorkerCollector
+from modularl_td3.envs.gym import pitfalls
+from modularl_td3.envs.gym.adapter import GymnasiumAdapter
 from modularl_td3.envs.make import EnvSource, make_env, resolve_device
 from modularl_td3.recipes import actor_critic, dqn, ppo
 from modularl_td3.recipes.catalog import DQN, PPOTransformer
@@ -49,6 +51,12 @@ def assembled(settings: Settings) -> Iterator[Assembly]:
         settings = complete(settings, num_envs=num_envs, threads=torch.get_num_threads())
         cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(settings.threads or 1)
+
+        if isinstance(env, GymnasiumAdapter):
+            env.set_seed(settings.seed * size)  # rows count up from it; runs must share none
+            pitfalls.warn_of_statistics(env)
+            if callable(source) and settings.eval_every:
+                pitfalls.require_new_instances(env, source)
 
         task = Task.of(env, settings, device)
         algorithm = _build(settings, task)

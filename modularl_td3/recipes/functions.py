@@ -3,6 +3,7 @@
 import pkgutil
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from modularl_td3.errors import InputError
@@ -10,6 +11,11 @@ from modularl_td3.errors import InputError
 
 def name_of(function: Callable[..., Any]) -> str:
     """A function that cannot be imported, such as a lambda, gets a name in angle brackets."""
+    if isinstance(function, partial):
+        plain = str | int | float | None  # other objects would show their addresses
+        given = [repr(value) for value in function.args if isinstance(value, plain)]
+        given += [f"{k}={v!r}" for k, v in function.keywords.items() if isinstance(v, plain)]
+        return f"<{name_of(function.func).strip('<>()')}({', '.join(given)})>"
     named = function if hasattr(function, "__qualname__") else type(function)
     name = f"{named.__module__}:{named.__qualname__}"
     try:
@@ -25,6 +31,7 @@ def named_function(setting: str, value: Any) -> Any:
     if not isinstance(value, str) or not re.fullmatch(r"<.*>|.*\(\)", value):
         return value
     mend = f"In Python, pass the function itself as {setting}=, to train or to resume."
+    mend += " The Run that they return can evaluate."
     if value.startswith("<"):
         raise InputError(f"{setting} is {value}, a function that cannot be imported. {mend}")
     try:
@@ -32,5 +39,5 @@ def named_function(setting: str, value: Any) -> Any:
     except (ValueError, ImportError, AttributeError) as error:
         raise InputError(
             f"{setting} is {value}, which cannot be imported ({error}). "
-            f"Put its folder on PYTHONPATH. {mend}"
+            f"A module must be on PYTHONPATH, and is named without .py. {mend}"
         ) from error

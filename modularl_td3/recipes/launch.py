@@ -24,6 +24,7 @@ from modularl_td3.training.checkpoints import Checkpoints
 from modularl_td3.training.folder import RunFolder, atomic_write, default_path
 from modularl_td3.training.loggers import check_logger, make_logger
 from modularl_td3.training.loop import Cadence, Callback, Loop
+from modularl_td3.training.metrics import read_metrics
 from modularl_td3.training.run import Run
 from modularl_td3.training.settings_file import read_settings, write_settings
 
@@ -87,10 +88,10 @@ def resume(
         settings = resolve(saved | _given(steps=steps), objects)
         check_logger(settings.logger)
         checkpoints = Checkpoints(folder.checkpoints)
-        has_state = checkpoint is not None or checkpoints.steps()
-        state = checkpoints.load(checkpoint) if has_state else None
+        is_unborn = checkpoint is None and not checkpoints.steps() and not _has_metrics(folder)
+        state = None if is_unborn else checkpoints.load(checkpoint)
         if state is not None:
-            _require_same(state["settings"], saved | _storable(objects), folder)
+            _require_same(state["settings"], saved, folder, ADJUSTABLE | objects.keys())
             if settings.steps + (settings.num_envs or 1) <= state["step"]:
                 raise InputError(
                     f"steps is {settings.steps:,}, but it is the run's total, and the run has "
@@ -99,10 +100,12 @@ def resume(
         with assembled(settings) as assembly:
             if state is None:  # it was killed before its first checkpoint
                 _prefill(assembly)
+            elif state["step"] != checkpoints.steps()[-1]:
+                checkpoints.save(state, state["step"])  # the later one is about to lose its metrics
             write_settings(folder.settings, _storable(saved) | {"steps": settings.steps})
             # Handed over, so that the replay rows in it are freed once they are copied.
             handed, state = [state] if state else [], None
-            return _run(assembly, folder, callback, handed)
+            return _run(assembly, folder, saved, callback, handed)
 
 
 def start(settings: Settings, out: str | Path | None, callback: Callback | None = None) -> Run:
@@ -119,24 +122,22 @@ def start(settings: Settings, out: str | Path | None, callback: Callback | None 
                 with atomic_write(folder.prefill) as file:
                     torch.save(transitions.clone().to_dict(), file)
             console.print(f"Training {settings.recipe} on {saved['env']}, into {folder.path}")
-            return _run(assembly, folder, callback, [])
+            return _run(assembly, folder, saved, callback, [])
 
 
-def _run(assembly: Assembly, folder: RunFolder, callback: Callback | None, states: list) -> Run:
+def _run(
+    assembly: Assembly, folder: RunFolder, saved: Values, callback: Callback | None, states: list
+) -> Run:
     settings, algorithm = assembly.settings, assembly.algorithm
-    if isinstance(algorithm, OffPolicy) and algorithm.warmup_steps >= settings.steps:
-        warnings.warn(
-            f"Nothing will be learned: warmup_steps is {algorithm.warmup_steps:,}, and steps only "
-            f"{settings.steps:,}.",
-            stacklevel=1,
-        )
+    if reason := _why_idle(applied(settings)):
+        warnings.warn(f"Nothing will be learned: {reason}.", stacklevel=1)
     run = Run(folder.path, algorithm, assembly.env_source, settings.seed, assembly.task.device)
     cadence = Cadence(**{field.name: getattr(settings, field.name) for field in fields(Cadence)})
     with ExitStack() as cleanup:
         logger = make_logger(settings.logger, folder)
         if logger is not settings.logger:
             cleanup.callback(logger.close)  # type: ignore[union-attr]
-        loop = Loop(run, algorithm, assembly.collector, cadence, _saved(settings), logger)
+        loop = Loop(run, algorithm, assembly.collector, cadence, _storable(saved), logger)
         if states:
             loop.load_state_dict(states.pop())
         loop.train(callback)
@@ -166,15 +167,32 @@ def _storable(values: Values) -> Values:
     return stored | ({"prefill": RunFolder("").prefill.name} if "prefill" in values else {})
 
 
-def _require_same(then: Values, now: Values, folder: RunFolder) -> None:
-    for name, value in then.items():
-        current = tuple(now[name]) if isinstance(now.get(name), list) else now.get(name)
-        is_function = isinstance(value, str) and value.endswith((">", "()"))
-        if current != value and name not in ADJUSTABLE | {"prefill"} and not is_function:
+def _why_idle(values: Values) -> str | None:
+    steps = values["steps"]
+    if "warmup_steps" not in values:
+        return "steps is below batch_size" if steps < values["batch_size"] else None
+    if values["warmup_steps"] >= steps:
+        return f"warmup_steps is {values['warmup_steps']:,}, and steps only {steps:,}"
+    rates = [rate for name, rate in values.items() if name.endswith("updates_per_step")]
+    return None if any(rates) else "updates_per_step is 0"
+
+
+def _has_metrics(folder: RunFolder) -> bool:
+    return folder.metrics.exists() and len(read_metrics(folder.metrics)["step"]) > 0
+
+
+def _require_same(then: Values, now: Values, folder: RunFolder, free: set[str]) -> None:
+    for name in sorted((then.keys() | now.keys()) - free - {"prefill"}):
+        value, current = (_comparable(values.get(name)) for values in (then, now))
+        if current != value:
             raise InputError(
                 f"{name} is now {current!r}, but the run was trained with {value!r}. Put that "
                 f"back, or start a new run with --config {folder.settings}."
             )
+
+
+def _comparable(value: Any) -> Any:
+    return list(value) if isinstance(value, tuple) else value
 
 
 def _given(**values: Any) -> Values:

@@ -6,7 +6,7 @@ Values = dict[str, Any]
 
 SMALL: Values = {"hidden_sizes": (64, 64), "batch_size": 128, "lr": 1e-3, "warmup_steps": 1000}
 PENDULUM = SMALL | {"steps": 20_000, "gamma": 0.98, "prune_start": 5000, "prune_every": 400}
-INVERTED_PENDULUM = SMALL | {"steps": 30_000}
+INVERTED_PENDULUM = SMALL | {"steps": 30_000, "n_steps": 3, "lr_decay_updates": 25_000}
 CART_POLE_PPO: Values = {
     "steps": 60_000,
     "num_envs": 16,

@@ -38,7 +38,7 @@ class Recent:
     """Asks `Memories` for a recent memory of `share` times its capacity."""
 
     schedule: UpdateSchedule
-    share: float = 0.01
+    share: float
 
     def size(self, capacity: int, batch_size: int) -> int:
         """Return the number of rows: at least a batch, or the memory would never be used."""

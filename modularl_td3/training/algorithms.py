@@ -9,6 +9,7 @@ from tensordict.nn import TensorDictSequential
 from torch import nn
 from torchrl.data import TensorSpec
 
+from modularl_td3.errors import InputError
 from modularl_td3.learners.base import Learner, ReplayLearner
 from modularl_td3.learners.ppo import PPOLearner
 from modularl_td3.learners.pruning import ActorPruner
@@ -48,9 +49,20 @@ class Algorithm(ABC):
         return {"updates": self.learner.critic_updates}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"learner": self.learner.state_dict()}
+        return {"architecture": self.architecture.to_json(), "learner": self.learner.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        saved = Architecture.from_json(state["architecture"])
+        if saved != self.architecture:
+            name = next(
+                key
+                for key, value in vars(self.architecture).items()
+                if value != getattr(saved, key)
+            )
+            raise InputError(
+                f"The environment now has {name} {getattr(self.architecture, name)}, but the run "
+                f"was trained with {getattr(saved, name)}. Put that back, or start a new run."
+            )
         self.learner.load_state_dict(state["learner"])
 
     @abstractmethod

@@ -126,8 +126,8 @@ class Checkpoints:
         history = self._history()
         if not history:
             raise InputError(
-                f"{self.directory} holds no checkpoint: the run ended before it saved one. "
-                "Train again with another --out."
+                f"{self.directory} holds no checkpoint. "
+                "Restore it from a copy, or train again with another --out."
             )
         for saved in reversed(history):
             if step in (None, saved.step):

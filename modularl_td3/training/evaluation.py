@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from itertools import islice
@@ -10,18 +11,24 @@ from pathlib import Path
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
+from torchrl.checkpoint import GlobalRNGState
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from modularl_td3 import checks
+from modularl_td3.collectors.worker import seed_everything
 from modularl_td3.envs.base import BatchedEnv
 from modularl_td3.envs.make import EnvSource, make_evaluation_env, resolve_device
 from modularl_td3.errors import RunError
 from modularl_td3.training.video import recording
 
 MOST_PARALLEL_EPISODES = 64
-LONGEST_EPISODE = 100_000
+LONG_EPISODE, LONGEST_EPISODE = 10_000, 100_000
 
 Steps = Iterator[tuple[Tensor, Tensor]]  # each step's rewards and done flags
+
+
+class EndlessEpisode(RunError):
+    """An episode outlasted `LONGEST_EPISODE`."""
 
 
 def evaluate(
@@ -35,15 +42,16 @@ def evaluate(
 ) -> Tensor:
     """Return each episode's undiscounted return, on the CPU. `video` records the first episode.
 
-    A copy of the policy acts, so its state and torch's random state stay as they were.
+    A copy of the policy acts, so its state and the global random states stay as they were.
     """
     episodes = checks.count("episodes", episodes, least=1)
     device = resolve_device(device)
     rounds = math.ceil(episodes / MOST_PARALLEL_EPISODES)
-    # Seeding a TorchRL env reseeds every GPU.
-    uses_cuda = device.type == "cuda" or torch.cuda.is_initialized()
     with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng(range(uses_cuda * torch.cuda.device_count())))
+        # A user's env may draw from the global generators.
+        stack.callback(GlobalRNGState().load_state_dict, GlobalRNGState().state_dict())
+        if seed is not None:
+            seed_everything(checks.count("seed", seed, least=0) % 2**32)
         stack.enter_context(torch.no_grad())
         stack.enter_context(set_exploration_type(ExplorationType.DETERMINISTIC))
         env = make_evaluation_env(
@@ -74,7 +82,12 @@ def _first_returns(
     start = env.reset()
     add_frame()
     play = _play_batched if isinstance(env, BatchedEnv) else _play_torchrl
-    for reward, done in islice(play(env, policy, start), LONGEST_EPISODE):
+    for step, (reward, done) in enumerate(islice(play(env, policy, start), LONGEST_EPISODE)):
+        if step == LONG_EPISODE:
+            warnings.warn(
+                f"An evaluation episode has passed {step:,} steps. Does it have a time limit?",
+                stacklevel=1,
+            )
         _require_finite("the environment's reward", reward)
         returns += reward.reshape(-1)[:rows].cpu() * running
         if running[0]:
@@ -82,9 +95,9 @@ def _first_returns(
         running &= ~done.reshape(-1)[:rows].cpu()
         if not running.any():
             return returns
-    raise RunError(
+    raise EndlessEpisode(
         f"An evaluation episode has not ended after {LONGEST_EPISODE:,} steps. Give the "
-        "environment a time limit, for example with gymnasium.wrappers.TimeLimit."
+        "environment a time limit, as with gymnasium.wrappers.TimeLimit, or set eval_every to 0."
     )
 
 

@@ -3,7 +3,6 @@
 import importlib.util
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import SupportsFloat
 
 from torchrl.record.loggers import CSVLogger, Logger, MLFlowLogger, TensorboardLogger, WandbLogger
@@ -30,15 +29,14 @@ def check_logger(logger: str | Logger | None) -> None:
         raise InputError(f"The logger {logger!r} is not installed. Run: pip install {logger}")
 
 
-def make_logger(logger: str | Logger | None, folder: RunFolder | str | Path) -> Logger | None:
+def make_logger(logger: str | Logger | None, folder: RunFolder) -> Logger | None:
     """Return the named logger, writing inside `folder`. An instance or None passes through.
 
     Call `close()` on a logger that was made here when the run ends.
     """
-    check_logger(logger)
     if not isinstance(logger, str):
         return logger
-    path = (folder.path if isinstance(folder, RunFolder) else Path(folder)).absolute()
+    path = folder.path.absolute()
     with writing(path / logger):
         if logger == "tensorboard":
             return TensorboardLogger("tensorboard", log_dir=str(path))

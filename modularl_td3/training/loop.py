@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.checkpoint import GlobalRNGState
@@ -17,6 +18,7 @@ from modularl_td3.errors import RunError
 from modularl_td3.replay.columns import DONE, TERMINATED, TRUNCATED
 from modularl_td3.training.algorithms import Algorithm
 from modularl_td3.training.checkpoints import Checkpoints
+from modularl_td3.training.evaluation import EndlessEpisode
 from modularl_td3.training.folder import RunFolder, resume_command
 from modularl_td3.training.monitor import LEARNING_MEND, Monitor
 from modularl_td3.training.progress import Progress
@@ -134,9 +136,12 @@ class Loop:
         self._check()
         row = self._monitor.take()
         if evaluate:
-            generators = GlobalRNGState().state_dict()  # a user's env may draw from them
-            row["eval_return"] = self.run.evaluate(self.cadence.eval_episodes).mean().item()
-            GlobalRNGState().load_state_dict(generators)
+            try:
+                row["eval_return"] = self.run.evaluate(self.cadence.eval_episodes).mean().item()
+            except EndlessEpisode:  # no fault of what has been learned
+                self._records.log(self.run.step, row)
+                self._save()
+                raise
         self._records.log(self.run.step, row)
         self._progress.update(self.run.step, row.get("episode_return"), row.get("eval_return"))
 
@@ -192,6 +197,9 @@ class Loop:
             stacklevel=1,
         )
         self._monitor.cut()
+        if isinstance(self.collector, DeviceCollector):  # or the run's first episodes would recur
+            entropy = np.random.SeedSequence([self._settings["seed"], self.run.step])
+            self.collector.set_seed(int(entropy.generate_state(1)[0] >> 1))
         if self._unlearned is None:
             self.algorithm.cut(self.collector.num_envs)
         else:

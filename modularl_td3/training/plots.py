@@ -20,6 +20,7 @@ CURVE_POINTS = 200
 COLORS = [f"C{index}" for index in range(10)]
 LINE_STYLES = ["-", "--", ":", "-."]
 COUNTERS = {"step", "seconds", "updates", "episodes"}
+SHARES = {"saturated_actions", "support_edge", "sparsity"}
 # Columns that are read against each other. Every other one gets a panel of its own.
 SHARED_PANELS = {
     "episode_return": "return",
@@ -66,6 +67,8 @@ def diagnostics(run: RunRecord, title: str) -> Figure:
             panel.plot(steps, values, label=column, marker=marker, linewidth=1.2)
         panel.set_title(name)
         panel.set_xlim(0, 1.02 * max(run.last_step, 1))
+        if name in SHARES:
+            panel.set_ylim(-0.02, 1.02)
         if shown != [name]:
             panel.legend(frameon=False, fontsize="small")
         lowest, highest = np.percentile(run.series(shown[0])[1], [0, 100])

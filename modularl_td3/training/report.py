@@ -106,6 +106,8 @@ def _notes(groups: list[Group]) -> Iterator[str]:
     if any(1 < len(group.by_seed()) < FEW_SEEDS for group in groups):
         yield f"With fewer than {FEW_SEEDS} seeds, the interval understates the uncertainty."
     for group in groups:
+        if "<lambda>" in group.env and len(group.runs) > 1:
+            yield f"Runs on {group.env} are pooled, though their lambdas may build other tasks."
         for repeats in group.by_seed():
             if len(repeats) > 1:
                 paths = ", ".join(str(run.path) for run in repeats)

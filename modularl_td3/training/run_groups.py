@@ -76,6 +76,8 @@ def find_runs(paths: Iterable[str | Path]) -> list[RunRecord]:
     for path in map(Path, paths):
         path = path.expanduser()
         found = [RunFolder(file.parent) for file in sorted(path.rglob("settings.toml"))]
+        # Below `path`, a settings file with no metrics beside it is just a file.
+        found = [folder for folder in found if folder.path == path or folder.metrics.exists()]
         if not found:
             reason = "holds no run" if path.is_dir() else "is not a folder"
             raise InputError(f"{path} {reason}. Give a run's folder, or a folder of runs.")

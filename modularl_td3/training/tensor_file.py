@@ -11,6 +11,7 @@ full disk with SIGBUS. Neither checks what it reads.
 
 import itertools
 import json
+import math
 import re
 import zlib
 from collections.abc import Iterator, Mapping
@@ -105,10 +106,7 @@ def _encode(value: Any, tensors: list[Tensor]) -> Any:
 def _decode(node: Any, file: BinaryIO) -> Any:
     match node:
         case {"tensor": dtype, "shape": shape}:
-            tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
-            if tensor.numel():
-                file.readinto(_bytes_of(tensor))  # type: ignore[attr-defined]
-            return tensor
+            return _read_tensor(file, getattr(torch, dtype), shape)
         case {"array": tensor}:
             return _decode(tensor, file).numpy()
         case {"scalar": tensor}:
@@ -120,6 +118,19 @@ def _decode(node: Any, file: BinaryIO) -> Any:
         case list():
             return [_decode(item, file) for item in node]
     return node
+
+
+def _read_tensor(file: BinaryIO, dtype: torch.dtype, shape: list[int]) -> Tensor:
+    """Large ones are mapped, so that a resume needs room for its replay buffer only once."""
+    start, size = file.tell(), math.prod(shape) * dtype.itemsize
+    if size > CHUNK_BYTES:
+        mapped = np.memmap(file, mode="c", offset=start, shape=size)
+        file.seek(start + size)
+        return torch.from_numpy(mapped).view(dtype).view(shape)
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    if size:
+        file.readinto(_bytes_of(tensor))  # type: ignore[attr-defined]
+    return tensor
 
 
 def _chunks(tensor: Tensor) -> Iterator[memoryview]:

@@ -46,7 +46,7 @@ def test_a_normal_run_prints_only_its_own_lines(tmp_path):
 def test_train_resume_eval_export_and_report(command, tmp_path):
     command(TRAIN)
     run = "runs/Pendulum-v1-td3-seed0"
-    assert "200/200" in command(f"resume {run} --steps 200").err
+    assert "1,000/1,000" in command(f"resume {run} --steps 1,000").err
 
     scores = json.loads(command(f"eval {run} --episodes 3 --json").out)
     assert len(scores["returns"]) == 3
@@ -80,6 +80,10 @@ def test_saved_settings_reproduce_the_run_and_flags_override_them(command, tmp_p
         ("train Pendulum-v1 --epochs 3", "only to ppo-transformer"),
         ("train Pendulum-v1 --config none.toml", "cannot be read"),
         ("train Hopper-v5 --backend batched", "Install the 'warp' extra"),
+        ("train Pendulum-v1 --learning-rate 1", "Did you mean '--lr'"),
+        ("train --hidden-sizes 8 8 Pendulum-v1", "put Pendulum-v1 first"),
+        ("train Pendulum-v1 --normalize true", "A switch takes no value"),
+        ("resume nowhere --no-compile", "from its settings.toml"),
         ("resume nowhere", "is not a run"),
         ("fly", "invalid choice"),
     ],

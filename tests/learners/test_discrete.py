@@ -46,3 +46,10 @@ def test_no_advantage_flows_across_the_end_of_an_episode(terminated, at_end):
     learner = constant_learner("ppo-transformer", 10, gae_lambda=0.5)
     advantage = learner.with_advantages(batch[None].refine_names(None, "time"))["advantage"]
     assert advantage.flatten().tolist() == pytest.approx([1 + 0.45 * at_end, at_end, 100], abs=1e-5)
+
+
+def test_dqns_target_passes_leave_the_statistics_alone():
+    learner = constant_learner("dqn", 10, normalize=True)
+    learner.update(steps([1.0] * 3, [0] * 3, [0] * 3))
+    counts = [value for name, value in learner.loss.state_dict().items() if name.endswith("count")]
+    assert counts == [3, 3]  # online and target

@@ -1,7 +1,10 @@
+from functools import partial
+
 import pytest
 
 from modularl_td3 import InputError
 from modularl_td3.recipes.catalog import RECIPES
+from modularl_td3.recipes.functions import name_of
 from modularl_td3.recipes.presets import PRESETS
 from modularl_td3.recipes.resolve import applied, complete, resolve
 from modularl_td3.recipes.rules import settings_of
@@ -59,6 +62,12 @@ def test_the_applied_settings_resolve_to_themselves(recipe, env):
 def test_nothing_is_silently_dropped(given, message):
     with pytest.raises(InputError, match=message):
         resolve({"env": "Pendulum-v1"} | given)
+
+
+def test_partials_of_other_arguments_have_other_names():
+    assert (
+        name_of(partial(resolve, "Ant-v5", g=2)) == f"<{resolve.__module__}:resolve('Ant-v5', g=2)>"
+    )
 
 
 def test_the_manual_names_every_setting():

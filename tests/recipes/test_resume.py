@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 
+import gymnasium as gym
 import psutil
 import pytest
 import torch
@@ -13,6 +14,8 @@ import torch
 from modularl_td3 import InputError, RunError, resume, train
 from modularl_td3.recipes.catalog import RECIPES
 from modularl_td3.training.checkpoints import Checkpoints
+from modularl_td3.training.metrics import read_metrics
+from modularl_td3.training.settings_file import read_settings, write_settings
 from tests.recipes.runs import CASES, ROOT, TINY_REPLAY, Walk, assert_same_run, python
 
 RESUME_ALL = "import sys, modularl_td3 as m; [m.resume(path, steps=160) for path in sys.argv[1:]]"
@@ -91,10 +94,46 @@ def test_what_a_resume_cannot_honour_is_refused(tmp_path):
         resume(tmp_path, steps=60)
     with pytest.raises(InputError, match="has done 40"):
         resume(tmp_path, steps=20, env=Walk)
-    file = tmp_path / "settings.toml"
-    file.write_text(file.read_text().replace("gamma = 0.99", "gamma = 0.5"))
-    with pytest.raises(InputError, match=r"gamma is now 0\.5"):
-        resume(tmp_path, steps=60, env=Walk)
+    with pytest.raises(InputError, match="now has action_high"):
+        resume(tmp_path, steps=60, env=lambda: gym.wrappers.RescaleAction(Walk(), -1, 2))
+    with pytest.warns(UserWarning, match="cannot be restored"):
+        assert resume(tmp_path, steps=60, env=Walk).step == 60
+        assert resume(tmp_path, steps=80, env=lambda: Walk()).step == 80
+
+
+@pytest.mark.parametrize("edit", [{"gamma": 0.5}, {"actor_lr": 0.5}, {"env": "builtins:dict()"}])
+def test_an_edit_that_would_change_the_run_is_refused(edit, tmp_path):
+    train(Walk, **TINY_REPLAY, steps=40, out=tmp_path)
+    write_settings(tmp_path / "settings.toml", read_settings(tmp_path / "settings.toml") | edit)
+    with pytest.raises(InputError, match=f"{next(iter(edit))} is now"):
+        resume(tmp_path, steps=60)
+
+
+def test_a_run_whose_checkpoints_were_deleted_keeps_its_results(tmp_path):
+    train(Walk, **TINY_REPLAY, steps=40, out=tmp_path)
+    shutil.rmtree(tmp_path / "checkpoints")
+    policy = (tmp_path / "policy.td3").read_bytes()
+    with pytest.raises(InputError, match="holds no checkpoint"):
+        resume(tmp_path)
+    assert (tmp_path / "policy.td3").read_bytes() == policy
+
+
+def test_a_crash_after_a_step_back_leaves_no_hole_in_the_metrics(tmp_path):
+    train(**CASES["dqn"], recipe="dqn", steps=100, checkpoint_every=60, out=tmp_path)
+    with pytest.raises(ZeroDivisionError):
+        resume(tmp_path, checkpoint=60, callback=lambda run: 1 / 0)
+    resume(tmp_path, steps=120)
+    assert read_metrics(tmp_path / "metrics.csv")["step"].tolist() == [*range(20, 121, 20)]
+
+
+def test_an_env_that_cannot_be_restored_gets_new_episodes(tmp_path):
+    def env():
+        return gym.Wrapper(gym.make("Pendulum-v1", max_episode_steps=1))
+
+    train(env, **TINY_REPLAY, steps=40, out=tmp_path)
+    with pytest.warns(UserWarning, match="cannot be restored"):
+        starts = resume(tmp_path, steps=80, env=env).replay_buffer[:]["observation"]
+    assert len(starts.unique(dim=0)) == 80
 
 
 @pytest.mark.processes

@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import gymnasium as gym
@@ -9,10 +10,11 @@ from tensordict import TensorDict
 from torchrl.record import CSVLogger
 
 from modularl_td3 import InputError, RunError, load_policy, make_env, resume, train
+from modularl_td3.training import evaluation
 from modularl_td3.training.checkpoints import Checkpoints
 from modularl_td3.training.metrics import read_metrics
 from modularl_td3.training.policy_file import read_policy
-from tests.recipes.runs import CASES, TINY_REPLAY, Walk, assert_same_run
+from tests.recipes.runs import CASES, TINY, TINY_REPLAY, Walk, assert_same_run
 
 
 @pytest.fixture
@@ -101,6 +103,55 @@ def test_a_bad_number_stops_the_run_and_the_checkpoint_stays(source, value, run_
     assert all(weight.isfinite().all() for weight in load_policy(tmp_path / "run").parameters())
 
 
+def test_ppo_names_a_bad_observation_too(tmp_path):
+    def env():
+        walk = Walk(lambda: {"observation": math.nan}, at=5)
+        return gym.wrappers.TransformAction(walk, float, gym.spaces.Discrete(2))
+
+    with pytest.raises(RunError, match="At step 5, the environment's 'observation'"):
+        train(env, recipe="ppo-transformer", steps=20, out=tmp_path, **TINY)
+
+
+def test_an_endless_evaluation_is_announced_and_loses_nothing(run_tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(evaluation, "LONG_EPISODE", 5)
+    monkeypatch.setattr(evaluation, "LONGEST_EPISODE", 9)
+    with pytest.warns(UserWarning, match="passed 5"), pytest.raises(RunError, match="eval_every"):
+        run_tiny(Walk, eval_every=40)
+    assert Checkpoints(tmp_path / "run" / "checkpoints").steps()[-1] == 40
+
+
+def test_a_seed_fixes_the_evaluation_of_an_env_that_uses_numpys_generator(run_tiny):
+    run = run_tiny(lambda: Walk(lambda: {"reward": np.random.rand(1)}, at=1, length=1))
+    first, again, other = (run.evaluate(2, seed=seed).tolist() for seed in (1, 1, 2))
+    assert first == again != other
+
+
+def test_runs_with_neighbouring_seeds_share_no_episode(run_tiny):
+    runs = [run_tiny(out=str(s), seed=s, num_envs=4, backend="gymnasium") for s in (0, 1)]
+    assert len(torch.cat([run.replay_buffer[:4]["observation"] for run in runs]).unique(dim=0)) == 8
+
+
+def test_an_observation_is_used_whatever_its_name(run_tiny):
+    def env():
+        space = Dict(step_count=Box(0, 99, (1,)))
+        return gym.wrappers.TransformObservation(Walk(), lambda x: {"step_count": x}, space)
+
+    assert run_tiny(env).policy.in_keys == ["step_count"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"warmup_steps": 60}, "Nothing will be learned: warmup_steps"),
+        ({"updates_per_step": 0}, "Nothing will be learned: updates_per_step"),
+        ({"env": lambda: gym.wrappers.NormalizeObservation(Walk())}, "Use normalize=True"),
+    ],
+)
+def test_a_run_that_would_disappoint_warns(settings, message, run_tiny):
+    with pytest.warns(UserWarning, match=message):
+        run_tiny(**settings)
+
+
 def test_a_loss_that_overflows_is_named(run_tiny):
     with pytest.raises(RunError, match="loss_qvalue is NaN or infinite"):
         run_tiny(lambda: Walk(lambda: {"reward": 1e30}, at=1), updates_per_step=2)
@@ -130,6 +181,11 @@ def test_a_torchrl_logger_gets_the_metrics(run_tiny, tmp_path):
     assert next(tmp_path.glob("mine/**/updates.csv")).read_text().split()[-1].startswith("60,6")
 
 
+class OldGym(Walk):
+    def reset(self, **options):
+        return super().reset()[0]
+
+
 def huge_env():
     space = Box(0, 1, (4000, 4000))
     return gym.wrappers.TransformObservation(Walk(), lambda _: space.low, space)
@@ -142,6 +198,9 @@ def huge_env():
         ({"env": "CartPole-v1"}, "Use --recipe dqn"),
         ({"recipe": "dqn"}, "Use --recipe td3"),
         ({"device": "cuda:9"}, "CUDA GPUs here"),
+        ({"env": "tests.recipes.runs:Walk"}, r"Write 'tests.recipes.runs:Walk\(\)'"),
+        ({"env": itertools.repeat(Walk()).__next__, "eval_every": 20}, "same environment twice"),
+        ({"env": OldGym}, "does not follow Gymnasium's API"),
         ({"bf16": True}, "bf16 is for CUDA"),
         ({"env": huge_env, "buffer_size": 1_000_000}, r"needs [\d,]+ bytes.* free"),
         ({"prefill": TensorDict(observation=torch.zeros(5, 2), batch_size=[5])}, r"shape \[2\]"),

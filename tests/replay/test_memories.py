@@ -90,9 +90,9 @@ def test_memories_are_due_once_they_hold_enough():
 
 
 def test_small_memories():
-    assert build(capacity=1000, recent=Recent(EVERY_STEP)).recent.storage.max_size == 10
+    assert build(capacity=1000, recent=Recent(EVERY_STEP, 0.01)).recent.storage.max_size == 10
     with pytest.warns(UserWarning, match="gets 4 rows"):
-        assert build(recent=Recent(EVERY_STEP)).recent.storage.max_size == 4
+        assert build(recent=Recent(EVERY_STEP, 0.01)).recent.storage.max_size == 4
     with pytest.raises(InputError, match="never hold a batch of 4"):
         build(success=Success(EVERY_STEP, capacity=3))
 

@@ -4,7 +4,7 @@ import pytest
 
 from modularl_td3.errors import InputError
 from modularl_td3.training.folder import RunFolder
-from modularl_td3.training.loggers import log_row, make_logger
+from modularl_td3.training.loggers import check_logger, log_row, make_logger
 
 ROW = {"step": 100, "loss_actor": 0.5, "eval_return": None}
 
@@ -20,7 +20,7 @@ def test_tensorboard(tmp_path):
 
 
 def test_csv(tmp_path):
-    log_row(make_logger("csv", tmp_path), ROW)
+    log_row(make_logger("csv", RunFolder(tmp_path)), ROW)
     assert (tmp_path / "csv" / "scalars" / "loss_actor.csv").read_text() == "100,0.5\n"
 
 
@@ -34,13 +34,13 @@ def test_a_users_logger_passes_through(tmp_path):
     assert recorder == [("loss_actor", 0.5, 100)]
 
 
-def test_a_misspelt_name(tmp_path):
+def test_a_misspelt_name():
     with pytest.raises(InputError, match="Did you mean 'tensorboard'"):
-        make_logger("tensorbord", tmp_path)
+        check_logger("tensorbord")
 
 
 @pytest.mark.parametrize("name", ["tensorboard", "wandb", "mlflow"])
-def test_a_missing_package(tmp_path, monkeypatch, name):
+def test_a_missing_package(monkeypatch, name):
     monkeypatch.setitem(sys.modules, name, None)
     with pytest.raises(InputError, match=f"pip install .*{name}"):
-        make_logger(name, tmp_path)
+        check_logger(name)

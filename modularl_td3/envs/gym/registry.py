@@ -2,6 +2,7 @@
 
 import importlib
 import warnings
+from types import ModuleType
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
@@ -12,8 +13,12 @@ from modularl_td3.errors import InputError, import_extra, suggest
 def find(env_id: str) -> EnvSpec:
     """Look up "Id", or "module:Id" after importing the module that registers it."""
     module, _, name = env_id.rpartition(":")
-    if module:
-        _import(module, env_id)
+    imported = _import(module, env_id) if module else None
+    if name not in gym.registry and hasattr(imported, function := name.partition("(")[0]):
+        raise InputError(
+            f"{env_id!r} is not an id. Write '{module}:{function}()' for a function, which must "
+            "take no arguments."
+        )
     if name not in gym.registry:
         # Suggest the newest version only: older ones are often close by, and no longer run.
         by_version = sorted(gym.registry.values(), key=lambda spec: spec.version or 0)
@@ -56,15 +61,15 @@ def _make(spec: EnvSpec) -> gym.Env:
         raise InputError(f"Gymnasium cannot build {spec.id}: {error}") from error
 
 
-def _import(module: str, env_id: str) -> None:
+def _import(module: str, env_id: str) -> ModuleType:
     if not all(part.isidentifier() for part in module.split(".")):
         raise InputError(f"{env_id!r} is not an environment id. Write 'Id' or 'package.module:Id'.")
     try:
-        importlib.import_module(module)
+        return importlib.import_module(module)
     except ModuleNotFoundError as error:
         if not f"{module}.".startswith(f"{error.name}."):
             raise  # the module exists, and one of its own imports failed
         raise InputError(
             f"{env_id!r} names the module {module!r}, which cannot be found. "
-            "Install it, or add its folder to PYTHONPATH."
+            "Install it, or add its folder to PYTHONPATH, and leave out any .py."
         ) from error

@@ -35,7 +35,8 @@ class GymnasiumEnvs(GymnasiumAdapter):
         actions = self._in_space(actions)
         ended = False
         for row, env in enumerate(self.envs):
-            observation, self.rewards[row], terminated, truncated, _ = env.step(actions[row])
+            observation, reward, terminated, truncated, _ = _returned(env.step(actions[row]), 5)
+            self.rewards[row : row + 1] = reward  # a slice takes a reward of shape (1,) too
             self.terminations[row], self.truncations[row] = terminated, truncated
             self._write(row, observation)
             ended = ended or terminated or truncated
@@ -43,7 +44,8 @@ class GymnasiumEnvs(GymnasiumAdapter):
 
     def reset_arrays(self, rows: np.ndarray) -> None:
         for row in rows.nonzero()[0].tolist():
-            observation, _ = self.envs[row].reset(seed=self._pending_seeds.pop(row, None))
+            seed = self._pending_seeds.pop(row, None)
+            observation, _ = _returned(self.envs[row].reset(seed=seed), 2)
             self._write(row, observation)
 
     def snapshot(self) -> Snapshot | None:
@@ -95,3 +97,12 @@ class GymnasiumEnvs(GymnasiumAdapter):
         # seed + row, as in Gymnasium's vector envs
         rows = range(self.num_envs)
         self._pending_seeds = {} if seed is None else {row: seed + row for row in rows}
+
+
+def _returned(values: Any, count: int) -> tuple:
+    if not isinstance(values, tuple | list) or len(values) != count:
+        raise InputError(
+            "the environment does not follow Gymnasium's API. Return (observation, info) from "
+            "reset, and (observation, reward, terminated, truncated, info) from step."
+        )
+    return tuple(values)
