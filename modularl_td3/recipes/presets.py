@@ -6,7 +6,8 @@ Values = dict[str, Any]
 
 SMALL: Values = {"hidden_sizes": (64, 64), "batch_size": 128, "lr": 1e-3, "warmup_steps": 1000}
 PENDULUM = SMALL | {"steps": 20_000, "gamma": 0.98, "prune_start": 5000, "prune_every": 400}
-INVERTED_PENDULUM = SMALL | {"steps": 30_000, "n_steps": 3, "lr_decay_updates": 25_000}
+# A falling rate keeps the last policy from being one that has just slipped.
+INVERTED_PENDULUM = SMALL | {"steps": 30_000, "gamma": 0.98, "lr": 2e-3, "lr_decay_updates": 29_000}
 CART_POLE_PPO: Values = {
     "steps": 60_000,
     "num_envs": 16,
@@ -26,7 +27,8 @@ PRESETS: dict[tuple[str, str], Values] = {
     ("td3", "Pendulum-v1"): PENDULUM,
     ("td3", "PendulumNoVel-v1"): PENDULUM | {"history": 4, "history_size": 32},
     ("td3", "InvertedPendulum-v5"): INVERTED_PENDULUM,
-    ("td3-dense", "Pendulum-v1"): PENDULUM | {"hidden_sizes": (64, 64, 64, 64)},
+    ("td3-dense", "Pendulum-v1"): PENDULUM
+    | {"hidden_sizes": (64,) * 4, "lr_decay_updates": 19_000},
     ("td3-memories", "Pendulum-v1"): PENDULUM | {"noise_decay_steps": 10_000},
     ("td3-memories", "MountainCarContinuous-v0"): SMALL
     | {
