@@ -90,7 +90,9 @@ def gymnasium(case: Case) -> Workload:
         import mujoco
 
         mujoco.set_mju_user_warning(lambda notice: None)  # one for each model that is loaded
-    env = gym.make_vec(case.task, case.num_envs, vectorization_mode=VECTOR_MODES[case.library])
+    # Started in any other way, each worker would import torch for itself: 400 MB apiece.
+    options = {"context": "fork"} if case.library == ASYNC else None
+    env = gym.make_vec(case.task, case.num_envs, VECTOR_MODES[case.library], options)
     observation, _ = env.reset(seed=0)
     if case.stage == "stepping":
         actions = itertools.cycle([env.action_space.sample() for _ in range(BATCH_STEPS)])
