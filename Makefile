@@ -5,7 +5,7 @@ TORCH ?= torch
 ARGS ?= Pendulum-v1
 
 BIN = $(VENV)/bin
-PYTEST = $(BIN)/pytest -q --numprocesses 2
+PYTEST = OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses 2
 
 .PHONY: train test quick slow lint gpu-check
 

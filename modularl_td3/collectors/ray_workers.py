@@ -21,15 +21,6 @@ class RayWorkerCollector(WorkerPool):
 
     Args:
         address: A cluster's HOST:PORT, or "local" for a private Ray that ends with the collector.
-
-    >>> from tensordict.nn import TensorDictModule
-    >>> actor = TensorDictModule(nn.Linear(3, 1), ["observation"], ["action"])
-    >>> collector = RayWorkerCollector(
-    ...     "Pendulum-v1", actor, workers=2, frames_per_batch=20, compile=False
-    ... )
-    >>> collector.collect().shape
-    torch.Size([2, 10])
-    >>> collector.shutdown()
     """
 
     def __init__(

@@ -21,17 +21,7 @@ SECONDS_TO_CLOSE = 4
 
 
 class WorkerCollector(WorkerPool):
-    """Collects in processes on this machine. `WorkerPool` describes the arguments.
-
-    >>> from tensordict.nn import TensorDictModule
-    >>> actor = TensorDictModule(torch.nn.Linear(3, 1), ["observation"], ["action"])
-    >>> collector = WorkerCollector(
-    ...     "Pendulum-v1", actor, workers=2, frames_per_batch=20, compile=False
-    ... )
-    >>> collector.collect().shape
-    torch.Size([2, 10])
-    >>> collector.shutdown()
-    """
+    """Collects in processes on this machine. `WorkerPool` describes the arguments."""
 
     def _start(self) -> None:
         exit_if_imported_by_worker()

@@ -205,6 +205,7 @@ def test_dropout_differs_between_critics_and_is_off_in_targets():
 def test_an_optimiser_copied_with_the_loss_trains_the_copy(route):
     actor, critics = make_networks()
     loss = TD3Loss(*wrap(actor, critics), bounds=(LOW, HIGH))
+    SoftUpdate(loss)  # or TorchRL warns that the targets have no updater
     owner = nn.ModuleList([actor, *critics]) if route == "modules" else loss
     pair = loss, torch.optim.SGD(owner.parameters(), lr=0.1)
     pairs, batch, before = [pair, copy.deepcopy(pair)], make_batch(), copy.deepcopy(actor)
