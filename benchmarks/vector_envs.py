@@ -121,6 +121,8 @@ def plot(results: Results, path: Path) -> None:
     tasks = list(dict.fromkeys(case.task for case in results))
     figure = Figure(figsize=(11, 3 * len(tasks)), layout="constrained")
     grid = figure.subplots(len(tasks), len(STAGES), sharey="row", squeeze=False)
+    for axes in grid.flat:
+        axes.set(xscale="log", yscale="log")
     lines: dict[tuple[str, str, str], dict[int, list[float]]] = {}
     for case, result in results.items():
         if result is not None:
@@ -130,7 +132,7 @@ def plot(results: Results, path: Path) -> None:
         axes = grid[tasks.index(task), STAGES.index(stage)]
         middle, low, high = (list(map(pick, rates.values())) for pick in (median, min, max))
         colour = f"C{LIBRARIES.index(library)}"
-        (legend[library],) = axes.loglog(list(rates), middle, "o-", color=colour, markersize=4)
+        (legend[library],) = axes.plot(list(rates), middle, "o-", color=colour, markersize=4)
         axes.vlines(list(rates), low, high, color=colour)
         axes.set(title=f"{task}: {stage}", xlabel="Environments")
         if library == OURS:
