@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 import modularl_td3
-from modularl_td3.training.folder import RunFolder
+from modularl_td3.storage.folder import RunFolder
 
 
 def train_until(steps: int, path: Path, env: str, **settings: Any) -> Any:

@@ -28,8 +28,8 @@ from benchmarks.harness import (
 from benchmarks.replay import transitions
 from modularl_td3 import Run, train
 from modularl_td3.recipes.catalog import TD3
+from modularl_td3.storage.metrics_file import read_metrics
 from modularl_td3.training.loop import Loop
-from modularl_td3.training.metrics import read_metrics
 
 UPDATES = 50
 

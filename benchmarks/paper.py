@@ -16,8 +16,8 @@ from benchmarks.harness import RESULTS, Report, number
 from benchmarks.learning import curve_panels, legend_below, train_until
 from modularl_td3.console import console
 from modularl_td3.errors import InputError
-from modularl_td3.training.folder import RunFolder
-from modularl_td3.training.metrics import read_metrics
+from modularl_td3.storage.folder import RunFolder
+from modularl_td3.storage.metrics_file import read_metrics
 
 SETTINGS = {
     "recipe": "td3",

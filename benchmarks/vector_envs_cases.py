@@ -16,8 +16,8 @@ from torchrl.envs import EnvBase
 
 from benchmarks.harness import peak_memory, resident_memory, seconds_per_call
 from modularl_td3 import DeviceCollector, make_env
-from modularl_td3.recipes.assembly import assembled
-from modularl_td3.recipes.resolve import resolve
+from modularl_td3.launch.assembly import assembled
+from modularl_td3.launch.resolve import resolve
 
 OURS, TORCHRL = "modularl_td3", "TorchRL Collector"
 SYNC, ASYNC, NATIVE = "Gymnasium sync", "Gymnasium async", "Gymnasium native"

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from modularl_td3.envs.tensor_env import TensorEnv as TensorEnv
     from modularl_td3.errors import InputError as InputError
     from modularl_td3.errors import RunError as RunError
+    from modularl_td3.launch.runs import resume as resume
+    from modularl_td3.launch.runs import train as train
     from modularl_td3.learners.pruning import ActorPruner as ActorPruner
     from modularl_td3.learners.stepper import TD3Stepper as TD3Stepper
     from modularl_td3.learners.td3 import TD3Learner as TD3Learner
@@ -25,14 +27,12 @@ if TYPE_CHECKING:
     from modularl_td3.objectives.noise import TargetNoise as TargetNoise
     from modularl_td3.objectives.soft_update import SoftUpdate as SoftUpdate
     from modularl_td3.objectives.td3 import TD3Loss as TD3Loss
-    from modularl_td3.recipes.launch import resume as resume
-    from modularl_td3.recipes.launch import train as train
+    from modularl_td3.policies.loading import load_policy as load_policy
     from modularl_td3.replay.nstep import NStep as NStep
     from modularl_td3.replay.prioritized import PrioritizedSampler as PrioritizedSampler
     from modularl_td3.replay.ring import RecentMemory as RecentMemory
     from modularl_td3.replay.schedule import UpdateSchedule as UpdateSchedule
     from modularl_td3.replay.success import SuccessMemory as SuccessMemory
-    from modularl_td3.training.policies import load_policy as load_policy
     from modularl_td3.training.run import Run as Run
 
 _HOMES = {
@@ -57,12 +57,12 @@ _HOMES = {
     "TargetNoise": "objectives.noise",
     "TensorEnv": "envs.tensor_env",
     "UpdateSchedule": "replay.schedule",
-    "load_policy": "training.policies",
+    "load_policy": "policies.loading",
     "make_actor": "modules.networks",
     "make_critic": "modules.networks",
     "make_env": "envs.make",
-    "resume": "recipes.launch",
-    "train": "recipes.launch",
+    "resume": "launch.runs",
+    "train": "launch.runs",
 }
 __all__ = list(_HOMES)
 

@@ -24,7 +24,15 @@ def test_importing_the_loss_brings_no_tools_along():
         "from modularl_td3 import TD3Loss; print(*set(sys.modules) - before)",
     )
     added = {name.removeprefix("modularl_td3.").split(".")[0] for name in done.stdout.split()}
-    assert added <= {"modularl_td3", "objectives", "modules", "checks", "errors"}
+    assert added <= {
+        "modularl_td3",
+        "objectives",
+        "modules",
+        "checks",
+        "columns",
+        "errors",
+        "internals",
+    }
     assert "objectives" in added
 
 

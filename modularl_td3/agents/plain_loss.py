@@ -7,8 +7,9 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 
+from modularl_td3.columns import Columns, flat
 from modularl_td3.errors import InputError
-from modularl_td3.objectives.networks import Tensors, leaves, point_at
+from modularl_td3.objectives.functional import point_at
 from modularl_td3.objectives.td3 import TD3Loss
 
 
@@ -40,14 +41,14 @@ class PlainLoss(TD3Loss):
 
     def target_modules(self) -> list[nn.Module]:
         """Return the target actor and critics, as modules that view the targets' memory."""
-        critics = self._critics.split(leaves(self.target_qvalue_network_params))
+        critics = self._critics.split(flat(self.target_qvalue_network_params))
         return [
-            _view(self.actor_network, leaves(self.target_actor_network_params)),
+            _view(self.actor_network, flat(self.target_actor_network_params)),
             *map(_view, self._critics.members, critics),
         ]
 
 
-def _view(network: TensorDictModule, tensors: Tensors) -> nn.Module:
+def _view(network: TensorDictModule, tensors: Columns) -> nn.Module:
     view = copy.deepcopy(network).requires_grad_(False).eval()
     point_at(view, tensors)
     return view.module

@@ -18,7 +18,7 @@ from modularl_td3.agents.plain_loss import PlainLoss
 from modularl_td3.errors import InputError
 from modularl_td3.learners.td3 import TD3Learner
 from modularl_td3.modules.exploration import GaussianNoise
-from modularl_td3.objectives.networks import evaluating
+from modularl_td3.objectives.functional import evaluating
 
 LOG_EVERY = 100  # calls of `observe`
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from modularl_td3.console import console
 from modularl_td3.errors import InputError
-from modularl_td3.recipes.functions import named_function
-from modularl_td3.recipes.resolve import resolve
-from modularl_td3.training.folder import RunFolder
-from modularl_td3.training.settings_file import read_settings
+from modularl_td3.launch.resolve import resolve
+from modularl_td3.settings.import_names import named_function
+from modularl_td3.storage.folder import RunFolder
+from modularl_td3.storage.settings_file import read_settings
 
 
 def train(out: str | None = None, config: str | None = None, **flags: Any) -> None:
@@ -19,7 +19,7 @@ def train(out: str | None = None, config: str | None = None, **flags: Any) -> No
         raise InputError(f"out is {out_in_file!r}, but must be a folder's name in quotes.")
     settings = resolve(from_file, flags)
 
-    from modularl_td3.recipes.launch import start
+    from modularl_td3.launch.runs import start
 
     _say_where(start(settings, out or out_in_file).path)
 
@@ -27,9 +27,9 @@ def train(out: str | None = None, config: str | None = None, **flags: Any) -> No
 def resume(path: str, **options: Any) -> None:
     RunFolder.open(path)
 
-    from modularl_td3.recipes import launch
+    from modularl_td3.launch import runs
 
-    _say_where(launch.resume(path, **options).path)
+    _say_where(runs.resume(path, **options).path)
 
 
 def evaluate(
@@ -43,8 +43,8 @@ def evaluate(
 ) -> None:
     settings = resolve(read_settings(RunFolder.open(path).settings))
 
+    from modularl_td3.policies.loading import load_policy
     from modularl_td3.training import evaluation
-    from modularl_td3.training.policies import load_policy
     from modularl_td3.training.progress import format_return
 
     returns = evaluation.evaluate(
@@ -66,14 +66,14 @@ def evaluate(
 def export(path: str, file: str, best: bool = False) -> None:
     source = _policy_file(path, best)
 
-    from modularl_td3.training import export as exporter
+    from modularl_td3.policies import export as exporter
 
     exporter.export(source, file)
     console.print(f"Wrote {file}")
 
 
 def report(paths: list[str], out: str | None = None) -> None:
-    from modularl_td3.training import report as reporter
+    from modularl_td3.reports import report as reporter
 
     reporter.report(paths, out)
 

@@ -8,9 +8,9 @@ from importlib import metadata
 from typing import Any, NoReturn
 
 from modularl_td3.errors import InputError, suggest
+from modularl_td3.launch.resolve import as_text
 from modularl_td3.recipes.catalog import RECIPES
-from modularl_td3.recipes.resolve import as_text
-from modularl_td3.recipes.rules import Setting, Sizes, settings_of
+from modularl_td3.settings.declaration import Setting, Sizes, settings_of
 
 
 class Parser(argparse.ArgumentParser):

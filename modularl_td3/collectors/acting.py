@@ -5,16 +5,15 @@ from contextlib import contextmanager
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torch import Tensor, nn
+from torch import nn
 from torchrl.envs import ExplorationType, set_exploration_type
 
-from modularl_td3.envs.spaces import Key
+from modularl_td3.columns import Columns, Key, flat
 
 Policy = Callable[[TensorDictBase], TensorDictBase]
-Entries = dict[Key, Tensor]  # a flat TensorDict without the cost of one
 
 
-def act(policy: Policy, inputs: Entries, batch_size: torch.Size) -> Entries:
+def act(policy: Policy, inputs: Columns, batch_size: torch.Size) -> Columns:
     """Return the entries that the policy wrote."""
     # Copies both ways, since either side may overwrite what it handed over. Compiling drops them.
     inputs = {key: value.clone() for key, value in inputs.items()}
@@ -44,10 +43,6 @@ def memory_keys(policy: Policy) -> list[Key]:
 
 def under_next(key: Key) -> tuple[str, ...]:
     return ("next", key) if isinstance(key, str) else ("next", *key)
-
-
-def flat(tensordict: TensorDictBase) -> Entries:
-    return dict(tensordict.items(include_nested=True, leaves_only=True))
 
 
 def modules(*candidates: object) -> list[nn.Module]:

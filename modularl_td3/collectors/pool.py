@@ -13,7 +13,7 @@ from tensordict import TensorDict
 from torch import nn
 
 from modularl_td3 import checks
-from modularl_td3.collectors.worker import Job, pack, shared_tensors
+from modularl_td3.collectors.serving import Job, pack, shared_tensors
 from modularl_td3.envs.gym import registry
 from modularl_td3.envs.make import EnvSource, resolve_device
 from modularl_td3.errors import InputError, RunError

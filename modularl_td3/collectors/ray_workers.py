@@ -8,7 +8,7 @@ from torch import nn
 
 from modularl_td3.collectors.pool import WorkerPool
 from modularl_td3.collectors.ray_session import ray_session
-from modularl_td3.collectors.worker import Worker
+from modularl_td3.collectors.serving import Worker
 from modularl_td3.envs.make import EnvSource, make_env
 from modularl_td3.errors import InputError, RunError
 

@@ -10,15 +10,8 @@ from torch import Tensor
 from torchrl.envs import EnvBase
 
 from modularl_td3.capture import Captured
-from modularl_td3.collectors.acting import (
-    Entries,
-    Policy,
-    act,
-    flat,
-    memory_keys,
-    modules,
-    under_next,
-)
+from modularl_td3.collectors.acting import Policy, act, memory_keys, modules, under_next
+from modularl_td3.columns import Columns, flat
 from modularl_td3.envs.base import DONE_KEYS, BatchedEnv, step_entries
 from modularl_td3.envs.gym.adapter import GymnasiumAdapter
 from modularl_td3.errors import InputError
@@ -44,13 +37,13 @@ def number_new_episodes(traj_ids: Tensor, ended: Tensor) -> None:
 class BatchedRollout(ABC):
     """Drives a `BatchedEnv` with bare tensors, and builds one TensorDict at the end."""
 
-    inputs: Entries  # the observations and is_init that the policy sees next; changed in place
+    inputs: Columns  # the observations and is_init that the policy sees next; changed in place
     _captured: Captured  # takes the memory, and returns what the policy wrote
 
     def __init__(self, env: BatchedEnv, policy: Policy, traj_ids: Tensor) -> None:
         self.env, self.policy, self.traj_ids = env, policy, traj_ids
         self._memory_keys = memory_keys(policy)
-        self._memory: Entries = {}  # of a recurrent policy
+        self._memory: Columns = {}  # of a recurrent policy
         self._action_spec = env.full_action_spec["action"]
 
     def reset(self, mask: Tensor) -> None:
@@ -75,10 +68,10 @@ class BatchedRollout(ABC):
         self._memory = {key: entries[key] for key in self._memory_keys if key in entries}
 
     @abstractmethod
-    def _run(self, steps: int) -> tuple[Entries, list[Entries]]:
+    def _run(self, steps: int) -> tuple[Columns, list[Columns]]:
         """Return the usual entries as [env, time], and what else the policy wrote at each step."""
 
-    def _call(self) -> Entries:
+    def _call(self) -> Columns:
         if not self._memory_keys:
             return self._captured()
         # The first step runs eagerly: the memory has a shape only once the policy has written it.
@@ -86,7 +79,7 @@ class BatchedRollout(ABC):
         self._memory = {key: written[under_next(key)] for key in self._memory_keys}
         return written
 
-    def _decide(self, memory: Entries | None = None) -> Entries:
+    def _decide(self, memory: Columns | None = None) -> Columns:
         is_init = self.inputs["is_init"]
         memory = {
             key: value.masked_fill(is_init.reshape(-1, *[1] * (value.ndim - 1)), 0)
@@ -102,7 +95,7 @@ class BatchedRollout(ABC):
             )
         return memory | written
 
-    def _set_inputs(self, entries: Entries) -> None:
+    def _set_inputs(self, entries: Columns) -> None:
         for key, tensor in self.inputs.items():
             tensor.copy_(entries[key])
 
@@ -128,9 +121,9 @@ class TapeRollout(BatchedRollout):
             key: value.new_zeros(self._length, *value.shape) for key, value in row.items()
         }
         self._cursor = traj_ids.new_zeros(1)
-        self._views: dict[int, Entries] = {}  # by number of steps; slicing costs more than copying
+        self._views: dict[int, Columns] = {}  # by number of steps; slicing costs more than copying
 
-    def _run(self, steps: int) -> tuple[Entries, list[Entries]]:
+    def _run(self, steps: int) -> tuple[Columns, list[Columns]]:
         call = self._call if self.env.traceable else lambda: self._apply(self._call())
         parts, written = [], []
         for start in range(0, steps, self._length):
@@ -145,13 +138,13 @@ class TapeRollout(BatchedRollout):
             entries[key] = torch.zeros_like(entries["is_init"])
         return entries, written
 
-    def _whole_step(self, *memory: Entries) -> Entries:
+    def _whole_step(self, *memory: Columns) -> Columns:
         return self._apply(self._decide(*memory))
 
-    def _apply(self, written: Entries) -> Entries:
+    def _apply(self, written: Columns) -> Columns:
         action = written.pop("action")
         after = step_entries(self.env.advance(action.clone()))  # a task may change its action
-        row: Entries = {under_next(key): value for key, value in after.items()}
+        row: Columns = {under_next(key): value for key, value in after.items()}
         row |= self.inputs | {"action": action, TRAJ_IDS: self.traj_ids}
         for key, track in self._tape.items():
             track.index_copy_(0, self._cursor, row[key].unsqueeze(0))
@@ -160,7 +153,7 @@ class TapeRollout(BatchedRollout):
         self._set_inputs(self.env.restart(after["done"]) | {"is_init": after["done"]})
         return written
 
-    def _read_tape(self, count: int) -> Entries:
+    def _read_tape(self, count: int) -> Columns:
         if count not in self._views:
             tracks = self._tape.items()
             self._views[count] = {key: track[:count].transpose(0, 1) for key, track in tracks}
@@ -191,7 +184,7 @@ class ArrayRollout(BatchedRollout):
             ("next", "truncated"): env.truncations[:, None],
         }
 
-    def _run(self, steps: int) -> tuple[Entries, list[Entries]]:
+    def _run(self, steps: int) -> tuple[Columns, list[Columns]]:
         env, step_env, action, is_init = self.env, self.env.step_arrays, self._action, self._is_init
         arrays: dict[Any, np.ndarray] = {}
         before, after = (_tracks(live, steps, arrays) for live in (self._before, self._after))
@@ -262,10 +255,10 @@ def _tracks(live: dict[Any, np.ndarray], steps: int, arrays: dict) -> list[tuple
     return [(arrays[key].swapaxes(0, 1), array) for key, array in live.items()]
 
 
-def assemble(entries: Entries, shape: torch.Size, device: torch.device) -> TensorDict:
+def assemble(entries: Columns, shape: torch.Size, device: torch.device) -> TensorDict:
     """Build the batch without TensorDict's checks, which would cost as much as ten steps."""
     leaves: dict[str, Any] = {}
-    branches: dict[str, Entries] = {}
+    branches: dict[str, Columns] = {}
     for key, value in entries.items():
         if isinstance(key, str):
             leaves[key] = value

@@ -10,7 +10,8 @@ from torch import Tensor
 from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
-from modularl_td3.envs.spaces import Key, action_spec, observation_spec
+from modularl_td3.columns import Key
+from modularl_td3.envs.spaces import action_spec, observation_spec
 from modularl_td3.errors import InputError
 
 Observation = dict[Key, Tensor]

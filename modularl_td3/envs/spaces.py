@@ -8,9 +8,8 @@ import torch
 from gymnasium import Space, spaces
 from torchrl.data import Binary, Bounded, Categorical, Composite, TensorSpec, Unbounded
 
+from modularl_td3.columns import Key
 from modularl_td3.errors import InputError
-
-Key = str | tuple[str, ...]
 
 RESERVED = ("action", "collector", "done", "is_init", "next", "reward", "terminated", "truncated")
 

@@ -13,9 +13,9 @@ from torchrl.objectives import LossModule
 
 from modularl_td3 import checks
 from modularl_td3.capture import Captured
+from modularl_td3.columns import Columns, flat
 from modularl_td3.errors import InputError
-from modularl_td3.learners.sampling import Feeder, tensors_in
-from modularl_td3.replay.columns import Columns
+from modularl_td3.learners.sampling import Feeder
 
 FORMAT_VERSION = 1
 
@@ -101,7 +101,7 @@ class ReplayLearner(Learner):
         """
         if not isinstance(batch, TensorDictBase) or not batch.ndim:
             raise InputError("The batch must be a TensorDict with a batch_size, such as [256].")
-        squared_error = self._update(tensors_in(batch if batch.ndim == 1 else batch.reshape(-1)))
+        squared_error = self._update(flat(batch if batch.ndim == 1 else batch.reshape(-1)))
         batch.set(self.loss.tensor_keys.priority, squared_error.reshape(batch.shape))
         return self._metrics()
 

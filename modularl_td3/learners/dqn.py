@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 from torchrl.objectives import DQNLoss
 
+from modularl_td3.columns import Columns
 from modularl_td3.learners.base import ReplayLearner, Results
 from modularl_td3.learners.optimizers import Adam
-from modularl_td3.objectives.networks import evaluating
+from modularl_td3.objectives.functional import evaluating
 from modularl_td3.objectives.soft_update import SoftUpdate
-from modularl_td3.replay.columns import Columns
 
 
 class DQNLearner(ReplayLearner):

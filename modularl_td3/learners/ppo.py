@@ -7,11 +7,10 @@ from torch.distributions import Categorical
 from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
 
+from modularl_td3.columns import Columns, flat
 from modularl_td3.learners.base import Learner, Results
 from modularl_td3.learners.optimizers import Adam
-from modularl_td3.learners.sampling import tensors_in
-from modularl_td3.objectives.networks import evaluating
-from modularl_td3.replay.columns import Columns
+from modularl_td3.objectives.functional import evaluating
 
 
 class TraceablePPOLoss(ClipPPOLoss):
@@ -51,7 +50,7 @@ class PPOLearner(Learner):
         return self._advantage(batch)
 
     def learn(self, batch: TensorDictBase) -> TensorDict:
-        rows = tensors_in(self.with_advantages(batch).reshape(-1).exclude("next"))
+        rows = flat(self.with_advantages(batch).reshape(-1).exclude("next"))
         minibatches = batch.numel() // self.batch_size
         with self._repeating():
             for _ in range(self.epochs):

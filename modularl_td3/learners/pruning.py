@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from modularl_td3 import checks
+from modularl_td3.columns import flat
 from modularl_td3.errors import InputError
 from modularl_td3.learners.optimizers import Adam
 from modularl_td3.learners.td3 import TD3Learner
-from modularl_td3.objectives.networks import leaves
 
 
 class ActorPruner:
@@ -96,8 +96,8 @@ class ActorPruner:
     def _prunable(self) -> dict[int, tuple[Tensor, Tensor]]:
         """Return each weight matrix and its target, by its position in the optimiser."""
         loss = self._learner.loss
-        online = leaves(loss.actor_network_params)
-        targets = leaves(loss.target_actor_network_params) if loss.delay_actor else online
+        online = flat(loss.actor_network_params)
+        targets = flat(loss.target_actor_network_params) if loss.delay_actor else online
         target_of = {
             id(weight): targets[key]
             for key, weight in online.items()

@@ -9,8 +9,8 @@ from torchrl.data import LazyTensorStorage, RandomSampler, ReplayBuffer, TensorS
 from torchrl.data import PrioritizedSampler as AnyPrioritizedSampler
 
 from modularl_td3.capture import Captured
+from modularl_td3.columns import Columns, Key, flat
 from modularl_td3.errors import InputError
-from modularl_td3.replay.columns import Columns, Key
 from modularl_td3.replay.prioritized import PrioritizedSampler
 
 Update = Callable[[Columns], Tensor]  # returns each row's squared TD error
@@ -70,11 +70,6 @@ class Feeder:
         return self._captured[1:]
 
 
-def tensors_in(batch: TensorDictBase) -> Columns:
-    entries = batch.items(include_nested=True, leaves_only=True)
-    return {key: value for key, value in entries if isinstance(value, Tensor)}
-
-
 def _plain_rows(buffer: ReplayBuffer) -> Columns:
     """Return the stored tensors if a batch is nothing but a selection of their rows."""
     storage = buffer.storage
@@ -85,7 +80,7 @@ def _plain_rows(buffer: ReplayBuffer) -> Columns:
         and not (buffer.transform or buffer._sample_unit or buffer._prefetch)
         and buffer._collate_fn.__name__ == "_collate_id"
     )
-    return tensors_in(storage._storage) if is_plain else {}
+    return flat(storage._storage) if is_plain else {}
 
 
 def _uniformly(buffer: ReplayBuffer, rows: Columns, update: Update, times: int, size: int) -> None:
@@ -106,7 +101,7 @@ def _through_the_buffer(buffer: ReplayBuffer, update: Update, size: int, weight_
             f"The buffer gave a {type(batch).__name__} of shape {getattr(batch, 'shape', None)}, "
             "but the learner needs a flat TensorDict. Extend the buffer with batch.reshape(-1)."
         )
-    columns = tensors_in(batch)
+    columns = flat(batch)
     if "priority_weight" in about:
         columns[weight_key] = about["priority_weight"]
     squared_error = update(columns)

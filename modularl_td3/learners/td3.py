@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from modularl_td3 import checks
+from modularl_td3.columns import Columns
 from modularl_td3.errors import InputError
 from modularl_td3.learners.base import ReplayLearner, Results
 from modularl_td3.learners.optimizers import Adam, LearningRate, UserOptimizer
 from modularl_td3.objectives.soft_update import SoftUpdate
 from modularl_td3.objectives.td3 import TD3Loss
-from modularl_td3.replay.columns import Columns
 
 DEFAULT_LR = 3e-4
 

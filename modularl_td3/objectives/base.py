@@ -8,18 +8,11 @@ from tensordict.nn import TensorDictModule, dispatch
 from torch import Tensor, nn
 from torchrl.data import TensorSpec
 
+from modularl_td3.columns import Columns, flat
 from modularl_td3.errors import InputError
 from modularl_td3.objectives import arguments, batches
 from modularl_td3.objectives.bootstrapping import BootstrappingLoss
-from modularl_td3.objectives.networks import (
-    Tensors,
-    as_params,
-    evaluating,
-    install,
-    leaves,
-    run,
-    tensors_of,
-)
+from modularl_td3.objectives.functional import as_params, evaluating, install, run, tensors_of
 from modularl_td3.objectives.noise import TargetNoise
 
 SATURATED = 0.99  # of the half-range
@@ -112,7 +105,7 @@ class ActorCriticLoss(BootstrappingLoss):
     def _act(self, batch: TensorDictBase) -> TensorDictBase:
         """Return (s, π(s))."""
         state = batch.select(*self._state_keys(), strict=False)
-        return run(self.actor_network, leaves(self.actor_network_params), state)
+        return run(self.actor_network, flat(self.actor_network_params), state)
 
     def _target_act(self, batch: TensorDictBase) -> TensorDictBase:
         """Return (s', π'(s'))."""
@@ -141,7 +134,7 @@ class ActorCriticLoss(BootstrappingLoss):
 
     def _frozen_q(self, pair: TensorDictBase, *, first_only: bool = False) -> Tensor:
         """Return the critics' outputs with gradients to their inputs alone."""
-        tensors = {key: t.detach() for key, t in leaves(self.qvalue_network_params).items()}
+        tensors = {key: t.detach() for key, t in flat(self.qvalue_network_params).items()}
         with evaluating(*self._critics.members):
             return self._evaluate(tensors, pair, first_only=first_only)
 
@@ -167,7 +160,7 @@ class ActorCriticLoss(BootstrappingLoss):
     def _reduce(self, losses: Tensor, batch: TensorDictBase) -> Tensor:
         return self._reduce_loss(losses, batch, weights=self._maybe_get_priority_weight(batch))
 
-    def _evaluate(self, tensors: Tensors, pair: TensorDictBase, first_only: bool = False) -> Tensor:
+    def _evaluate(self, tensors: Columns, pair: TensorDictBase, first_only: bool = False) -> Tensor:
         inputs = pair.select(*self._critics.in_keys, strict=False)
         key = self.tensor_keys.state_action_value
         if first_only or self.num_qvalue_nets == 1:
@@ -176,9 +169,9 @@ class ActorCriticLoss(BootstrappingLoss):
             return self._critics.looped(tensors, inputs, key)
         return self._critics.batched(tensors, inputs, key, self.vmap_randomness)
 
-    def _target_tensors(self, name: str) -> Tensors:
+    def _target_tensors(self, name: str) -> Columns:
         delayed = f"target_{name}" in self._modules
-        return leaves(getattr(self, f"target_{name}" if delayed else name))
+        return flat(getattr(self, f"target_{name}" if delayed else name))
 
     def _held_out(self) -> set[int]:
         return set(map(id, self.actor_parameters())) if self.separate_losses else set()
@@ -241,7 +234,7 @@ class ActorCriticLoss(BootstrappingLoss):
         self.__dict__[name] = network  # not a child, or its parameters would be listed twice
 
     def _relink(self) -> None:
-        install(self.actor_network, leaves(self.actor_network_params))
+        install(self.actor_network, flat(self.actor_network_params))
         self._critics.link(self.qvalue_network_params)
 
     def _after_load(self, _: Any) -> None:

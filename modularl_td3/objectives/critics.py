@@ -10,16 +10,9 @@ from tensordict import NestedKey, TensorDictBase, TensorDictParams
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
+from modularl_td3.columns import Columns, flat
 from modularl_td3.errors import InputError
-from modularl_td3.objectives.networks import (
-    Tensors,
-    as_params,
-    install,
-    leaves,
-    point_at,
-    run,
-    tensors_of,
-)
+from modularl_td3.objectives.functional import as_params, install, point_at, run, tensors_of
 
 MODULE_INTERNALS = set(vars(nn.Module()))
 
@@ -61,10 +54,10 @@ class Critics:
 
     def link(self, params: TensorDictBase) -> None:
         """Make the critics use the memory of `params`."""
-        for member, tensors in zip(self.members, self.split(leaves(params)), strict=True):
+        for member, tensors in zip(self.members, self.split(flat(params)), strict=True):
             (point_at if self.stacked else install)(member, tensors)
 
-    def split(self, tensors: Tensors) -> list[Tensors]:
+    def split(self, tensors: Columns) -> list[Columns]:
         """Return each critic's part of the leaves of `params`."""
         indices = range(len(self.members))
         if self.stacked:
@@ -72,9 +65,9 @@ class Critics:
             return [{key: row[i] for key, row in rows.items()} for i in indices]
         return [{key[1:]: t for key, t in tensors.items() if key[0] == str(i)} for i in indices]
 
-    def trainable(self, params: TensorDictBase) -> Tensors:
+    def trainable(self, params: TensorDictBase) -> Columns:
         """Return the leaves of `params` such that gradients reach them and the critics too."""
-        tensors = leaves(params)
+        tensors = flat(params)
         if not self.stacked:
             return tensors
         owned = [tensors_of(member) for member in self.members]
@@ -86,18 +79,18 @@ class Critics:
                     _check_linked(stack, rows, len(owned))
         return tensors
 
-    def first(self, tensors: Tensors, inputs: TensorDictBase, key: NestedKey) -> Tensor:
+    def first(self, tensors: Columns, inputs: TensorDictBase, key: NestedKey) -> Tensor:
         """Return the first critic's output, as [1, ...]."""
         own = {k: t[0] for k, t in tensors.items()} if self.stacked else self.split(tensors)[0]
         return _output(self.members[0], own, inputs, key).unsqueeze(0)
 
-    def looped(self, tensors: Tensors, inputs: TensorDictBase, key: NestedKey) -> Tensor:
+    def looped(self, tensors: Columns, inputs: TensorDictBase, key: NestedKey) -> Tensor:
         """Return the critics' outputs, as [critics, ...], running one after the other."""
         parts = zip(self.members, self.split(tensors), strict=True)
         return torch.stack([_output(member, own, inputs, key) for member, own in parts])
 
     def batched(
-        self, tensors: Tensors, inputs: TensorDictBase, key: NestedKey, randomness: str
+        self, tensors: Columns, inputs: TensorDictBase, key: NestedKey, randomness: str
     ) -> Tensor:
         """Return what `looped` does, from one batched pass if the critics allow it."""
         if not self.vectorised:
@@ -151,7 +144,7 @@ class _FanOut(torch.autograd.Function):
         return gradient, *(gradient[i].clone() for i in range(ctx.rows))
 
 
-def _output(critic: nn.Module, tensors: Tensors, inputs: TensorDictBase, key: NestedKey) -> Tensor:
+def _output(critic: nn.Module, tensors: Columns, inputs: TensorDictBase, key: NestedKey) -> Tensor:
     output = run(critic, tensors, inputs).get(key, None)
     if output is None:
         raise InputError(
@@ -170,7 +163,7 @@ def _check_linked(stack: Tensor, rows: list[Tensor], count: int) -> None:
         )
 
 
-def _layout(tensors: Tensors) -> dict[NestedKey, Any]:
+def _layout(tensors: Columns) -> dict[NestedKey, Any]:
     return {key: (t.shape, t.dtype, t.device, t.requires_grad) for key, t in tensors.items()}
 
 

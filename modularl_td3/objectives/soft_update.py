@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from torchrl.objectives import LossModule
 from torchrl.objectives.utils import TargetNetUpdater
 
+from modularl_td3.columns import flat
 from modularl_td3.errors import InputError
-from modularl_td3.objectives.networks import leaves, tensors_of
+from modularl_td3.objectives.functional import tensors_of
 
 
 class SoftUpdate(TargetNetUpdater):
@@ -98,8 +99,8 @@ class SoftUpdate(TargetNetUpdater):
         else:
             groups = [
                 (
-                    leaves(getattr(module, name.removeprefix("target_"))),
-                    leaves(getattr(module, name)),
+                    flat(getattr(module, name.removeprefix("target_"))),
+                    flat(getattr(module, name)),
                 )
                 for name in self._target_names
             ]

@@ -1,1 +1,1 @@
-"""Settings, and the wiring that turns them into a run. The settings import no torch."""
+"""The algorithms, each as its settings, wiring and presets."""

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from modularl_td3.recipes.rules import Sizes, setting
 from modularl_td3.recipes.settings import ActorCriticSettings, ReplaySettings, Settings
+from modularl_td3.settings.declaration import Sizes, setting
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,16 +11,17 @@ from tensordict import TensorDict, TensorDictBase
 from torchrl.data import TensorSpec
 from torchrl.envs import EnvBase
 
+from modularl_td3.columns import Key
 from modularl_td3.errors import InputError
 from modularl_td3.learners.optimizers import LearningRate
 from modularl_td3.modules.architecture import Architecture
-from modularl_td3.recipes.functions import named_function
 from modularl_td3.recipes.settings import ReplaySettings, Settings
-from modularl_td3.replay.columns import DONE, REWARD, TERMINATED, TRUNCATED, Key
 from modularl_td3.replay.memories import Memories, Recent, Success
 from modularl_td3.replay.prioritized import PrioritizedSampler
 from modularl_td3.replay.schedule import UpdateSchedule
+from modularl_td3.replay.steps import DONE, REWARD, TERMINATED, TRUNCATED
 from modularl_td3.replay.success import positive_reward
+from modularl_td3.settings.import_names import named_function
 
 
 @dataclass(frozen=True)

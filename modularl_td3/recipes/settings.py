@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from modularl_td3.recipes.rules import Sizes, setting
+from modularl_td3.settings.declaration import Sizes, setting
 
 BATCH_STEPS = 50  # enough to hide the loop's own cost
 

@@ -9,21 +9,13 @@ from tensordict import TensorDictBase
 from torchrl.data.replay_buffers import Sampler, TensorDictReplayBuffer
 
 from modularl_td3 import checks
+from modularl_td3.columns import Columns, flat
 from modularl_td3.errors import InputError
-from modularl_td3.replay.checks import checked_rows, require_room
-from modularl_td3.replay.columns import (
-    DONE,
-    REWARD,
-    STEPS,
-    TERMINATED,
-    Columns,
-    columns_of,
-    entry,
-    time_major,
-)
 from modularl_td3.replay.nstep import NStep
+from modularl_td3.replay.refusals import checked_rows, require_room
 from modularl_td3.replay.ring import RecentMemory, RingBuffer, row_bytes
 from modularl_td3.replay.schedule import UpdateSchedule
+from modularl_td3.replay.steps import DONE, REWARD, STEPS, TERMINATED, columns_of, entry, time_major
 from modularl_td3.replay.success import (
     DEFAULT_WINDOW,
     SUCCESS,
@@ -112,7 +104,7 @@ class Memories:
             )
         for key in (REWARD, DONE, TERMINATED):
             entry(example, key)
-        self._example: Columns = dict(example.items(include_nested=True, leaves_only=True))
+        self._example: Columns = flat(example)
         self._nstep = NStep(n_steps, gamma)
 
         self.main = RingBuffer(capacity, device=device, sampler=sampler)

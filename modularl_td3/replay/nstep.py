@@ -6,13 +6,13 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from modularl_td3 import checks
+from modularl_td3.columns import Columns
 from modularl_td3.errors import InputError
-from modularl_td3.replay.columns import (
+from modularl_td3.replay.steps import (
     DONE,
     REWARD,
     STEPS,
     TRUNCATED,
-    Columns,
     columns_of,
     entry,
     extent,

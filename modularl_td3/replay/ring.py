@@ -16,18 +16,10 @@ from torchrl.data.replay_buffers import (
 )
 
 from modularl_td3 import checks
+from modularl_td3.columns import Columns, Key
 from modularl_td3.errors import InputError
-from modularl_td3.replay.checks import require_room
-from modularl_td3.replay.columns import (
-    DONE,
-    TRUNCATED,
-    Columns,
-    Key,
-    columns_of,
-    nest,
-    time_major,
-    unnest,
-)
+from modularl_td3.replay.refusals import require_room
+from modularl_td3.replay.steps import DONE, TRUNCATED, columns_of, nest, time_major, unnest
 
 
 class RingBuffer(TensorDictReplayBuffer):

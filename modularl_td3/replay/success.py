@@ -8,12 +8,13 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from modularl_td3 import checks
+from modularl_td3.columns import Columns
 from modularl_td3.errors import InputError
-from modularl_td3.replay.columns import (
+from modularl_td3.replay.ring import RingBuffer
+from modularl_td3.replay.steps import (
     DONE,
     REWARD,
     STEPS,
-    Columns,
     columns_of,
     entry,
     extent,
@@ -21,7 +22,6 @@ from modularl_td3.replay.columns import (
     nest,
     unnest,
 )
-from modularl_td3.replay.ring import RingBuffer
 
 Predicate = Callable[[TensorDictBase], Tensor]
 

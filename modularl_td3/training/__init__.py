@@ -1,1 +1,1 @@
-"""The training loop and what surrounds it: run folders, checkpoints, logging and reports."""
+"""The training loop and what watches it: evaluation, metrics, progress and checkpoints."""

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 from torchrl.checkpoint import Checkpoint, CheckpointAdapter, CheckpointError
 
 from modularl_td3.errors import InputError
-from modularl_td3.training import tensor_file
-from modularl_td3.training.folder import resume_command, sync, writing
-from modularl_td3.training.tensor_file import NewerFile, UnreadableFile
+from modularl_td3.storage import tensor_file
+from modularl_td3.storage.atomic import sync, writing
+from modularl_td3.storage.folder import resume_command
+from modularl_td3.storage.tensor_file import NewerFile, UnreadableFile
 
 MANIFEST = "manifest.json"
 MANIFEST_CHECKSUM = "manifest.crc32"

@@ -15,11 +15,11 @@ from torchrl.checkpoint import GlobalRNGState
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from modularl_td3 import checks
-from modularl_td3.collectors.worker import seed_everything
+from modularl_td3.collectors.serving import seed_everything
 from modularl_td3.envs.base import BatchedEnv
 from modularl_td3.envs.make import EnvSource, make_evaluation_env, resolve_device
 from modularl_td3.errors import RunError
-from modularl_td3.training.video import recording
+from modularl_td3.policies.video import recording
 
 MOST_PARALLEL_EPISODES = 64
 LONG_EPISODE, LONGEST_EPISODE = 10_000, 100_000

@@ -8,7 +8,8 @@ from typing import SupportsFloat
 from torchrl.record.loggers import CSVLogger, Logger, MLFlowLogger, TensorboardLogger, WandbLogger
 
 from modularl_td3.errors import InputError, import_extra, suggest
-from modularl_td3.training.folder import RunFolder, writing
+from modularl_td3.storage.atomic import writing
+from modularl_td3.storage.folder import RunFolder
 
 LOGGERS = ("tensorboard", "csv", "wandb", "mlflow")
 

@@ -15,11 +15,11 @@ from modularl_td3.collectors.device import DeviceCollector
 from modularl_td3.collectors.pool import WorkerPool
 from modularl_td3.console import console
 from modularl_td3.errors import RunError
-from modularl_td3.replay.columns import DONE, TERMINATED, TRUNCATED
+from modularl_td3.replay.steps import DONE, TERMINATED, TRUNCATED
+from modularl_td3.storage.folder import RunFolder, resume_command
 from modularl_td3.training.algorithms import Algorithm
 from modularl_td3.training.checkpoints import Checkpoints
 from modularl_td3.training.evaluation import EndlessEpisode
-from modularl_td3.training.folder import RunFolder, resume_command
 from modularl_td3.training.monitor import LEARNING_MEND, Monitor
 from modularl_td3.training.progress import Progress
 from modularl_td3.training.records import Records

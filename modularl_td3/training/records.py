@@ -8,12 +8,12 @@ from contextlib import suppress
 from torchrl.record.loggers import Logger
 
 from modularl_td3.errors import InputError
+from modularl_td3.policies.loading import save_policy
+from modularl_td3.policies.policy_file import read_policy
+from modularl_td3.storage.folder import RunFolder
+from modularl_td3.storage.metrics_file import MetricsFile
 from modularl_td3.training.algorithms import Algorithm
-from modularl_td3.training.folder import RunFolder
 from modularl_td3.training.loggers import log_row
-from modularl_td3.training.metrics import MetricsFile
-from modularl_td3.training.policies import save_policy
-from modularl_td3.training.policy_file import read_policy
 
 COLUMNS = (
     *("step", "seconds", "steps_per_second", "updates", "episodes"),

@@ -8,9 +8,9 @@ from torch import Tensor
 from torchrl.data import TensorDictReplayBuffer
 
 from modularl_td3.envs.make import EnvSource
+from modularl_td3.policies.loading import evaluation_policy
 from modularl_td3.training.algorithms import Algorithm, OffPolicy
 from modularl_td3.training.evaluation import evaluate
-from modularl_td3.training.policies import evaluation_policy
 
 EVALUATION_SEEDS = 1_000_000  # away from those of the training environments
 

@@ -7,7 +7,7 @@ from tensordict import TensorDict
 
 from modularl_td3 import load_policy
 from modularl_td3.cli import main
-from modularl_td3.training.settings_file import read_settings
+from modularl_td3.storage.settings_file import read_settings
 from tests.recipes.runs import assert_same_run, python
 
 TRAIN = (

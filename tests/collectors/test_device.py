@@ -16,7 +16,7 @@ from modularl_td3.collectors import rollouts
 from modularl_td3.collectors.device import DeviceCollector
 from modularl_td3.envs.make import CLASSIC_TASKS, make_env
 from modularl_td3.errors import InputError
-from modularl_td3.training.tensor_file import read_tree, write_tree
+from modularl_td3.storage.tensor_file import read_tree, write_tree
 from tests.device_check import StaysOnDevice
 from tests.envs.toys import Counter, Slider, meta_env, no_host_syncs
 

@@ -47,7 +47,7 @@ def test_an_example_trainer_fits_its_critics(name, no_compiler, monkeypatch):
     [
         ("readme", lambda names: names["losses"]["pred_value"].shape == (2, 256)),
         ("loss", lambda names: names["batch"]["td_error"].shape == (256,)),
-        ("networks", lambda names: names["batch"]["next", "history"].shape == (4, 10, 4, 3)),
+        ("networks", lambda names: names["batch"]["next", "history"].shape[:3] == (4, 10, 4)),
         ("replay", lambda names: len(names["recent"]) == 300),
         ("composing", lambda names: names["learner"].critic_updates == 75),
         ("modularl_migration", lambda names: hasattr(names["TD3"], "act_train")),

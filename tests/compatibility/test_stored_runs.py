@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from modularl_td3 import load_policy, make_env, resume
-from modularl_td3.training.metrics import read_metrics
-from modularl_td3.training.settings_file import read_settings
+from modularl_td3.storage.metrics_file import read_metrics
+from modularl_td3.storage.settings_file import read_settings
 from tests.compatibility.stored_parts import LEARNERS, agent_goes_on, go_on, make_agent
 from tests.recipes.runs import ROOT
 

@@ -15,7 +15,7 @@ from modularl_td3.collectors.device import DeviceCollector
 from modularl_td3.envs.make import make_env
 from modularl_td3.envs.mujoco import TASKS, make_task
 from modularl_td3.errors import InputError, RunError
-from modularl_td3.training.tensor_file import read_tree, write_tree
+from modularl_td3.storage.tensor_file import read_tree, write_tree
 from tests.envs.toys import no_host_syncs, play, rows
 
 pytest.importorskip("mujoco_warp")

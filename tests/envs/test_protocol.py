@@ -10,7 +10,7 @@ from torchrl.envs import check_env_specs
 
 from modularl_td3.envs.make import CLASSIC_TASKS, make_env
 from modularl_td3.errors import InputError
-from modularl_td3.training.tensor_file import read_tree, write_tree
+from modularl_td3.storage.tensor_file import read_tree, write_tree
 from tests.envs.toys import Counter, play, random_actions, rows
 
 BOTH = [("Pendulum-v1", "batched"), ("Pendulum-v1", "gymnasium")]

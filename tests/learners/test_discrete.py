@@ -4,8 +4,8 @@ import pytest
 import torch
 from tensordict import TensorDict
 
-from modularl_td3.recipes.assembly import assembled
-from modularl_td3.recipes.resolve import resolve
+from modularl_td3.launch.assembly import assembled
+from modularl_td3.launch.resolve import resolve
 
 
 def constant_learner(recipe, value, **settings):

@@ -10,8 +10,8 @@ import torch
 from gymnasium.spaces import Box
 from torch.utils._pytree import tree_flatten
 
+from modularl_td3.storage.metrics_file import read_metrics
 from modularl_td3.training.checkpoints import Checkpoints
-from modularl_td3.training.metrics import read_metrics
 
 ROOT = Path(__file__).parents[2]
 TINY = {

@@ -6,9 +6,9 @@ from unittest import mock
 import pytest
 import torch
 
-from modularl_td3.recipes.assembly import assembled
+from modularl_td3.launch.assembly import assembled
+from modularl_td3.launch.resolve import resolve
 from modularl_td3.recipes.parts import Task
-from modularl_td3.recipes.resolve import resolve
 from modularl_td3.training.monitor import Monitor
 from tests.device_check import StaysOnDevice
 from tests.envs.toys import no_host_syncs

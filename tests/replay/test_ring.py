@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from tensordict import TensorDict
 
 from modularl_td3.errors import InputError
-from modularl_td3.replay import checks
+from modularl_td3.replay import refusals
 from modularl_td3.replay.ring import RecentMemory
 from tests.replay.streams import ring, slots, streams, through_disk
 
@@ -62,9 +62,9 @@ def test_refuses_what_does_not_fit():
 
 
 def test_a_containers_limit_counts(tmp_path, monkeypatch):
-    monkeypatch.setattr(checks, "CONTAINER_LIMIT", tmp_path / "memory.max")
-    checks.CONTAINER_LIMIT.write_text("max\n")
-    checks.require_room(10**6, torch.device("cpu"), what="It")
-    checks.CONTAINER_LIMIT.write_text("1000000\n")
+    monkeypatch.setattr(refusals, "CONTAINER_LIMIT", tmp_path / "memory.max")
+    refusals.CONTAINER_LIMIT.write_text("max\n")
+    refusals.require_room(10**6, torch.device("cpu"), what="It")
+    refusals.CONTAINER_LIMIT.write_text("1000000\n")
     with pytest.raises(InputError, match="needs 1,000,000 bytes"):
-        checks.require_room(10**6, torch.device("cpu"), what="It")
+        refusals.require_room(10**6, torch.device("cpu"), what="It")

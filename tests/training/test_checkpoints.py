@@ -10,7 +10,7 @@ from torchrl.checkpoint import Checkpoint, GlobalRNGState
 from modularl_td3.errors import InputError, RunError
 from modularl_td3.training import checkpoints as module
 from modularl_td3.training.checkpoints import Checkpoints
-from tests.training.full_disk import full_disk
+from tests.storage.full_disk import full_disk
 
 
 def state(tag):

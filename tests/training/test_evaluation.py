@@ -13,8 +13,8 @@ from torchrl.envs import GymWrapper
 from modularl_td3.envs.make import make_env
 from modularl_td3.errors import InputError, RunError
 from modularl_td3.modules.architecture import Architecture
+from modularl_td3.policies.loading import KINDS, evaluation_policy
 from modularl_td3.training import evaluation
-from modularl_td3.training.policies import KINDS, evaluation_policy
 
 evaluate = partial(evaluation.evaluate, device="cpu", seed=0)
 ECHO = TensorDictModule(torch.tanh, ["observation"], ["action"])

@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from modularl_td3.errors import InputError
-from modularl_td3.training.folder import RunFolder
+from modularl_td3.storage.folder import RunFolder
 from modularl_td3.training.loggers import check_logger, log_row, make_logger
 
 ROW = {"step": 100, "loss_actor": 0.5, "eval_return": None}

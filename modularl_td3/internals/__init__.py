@@ -1,0 +1,1 @@
+"""The private names of other libraries that this package relies on, one module for each."""

@@ -1,0 +1,1 @@
+"""`train` and `resume`: settings in, a `Run` out."""

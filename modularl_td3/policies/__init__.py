@@ -1,0 +1,1 @@
+"""A trained policy: its file, loading, export and video."""

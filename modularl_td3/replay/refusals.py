@@ -1,0 +1,95 @@
+"""Refusals shared by the replay parts: too little memory, and unfit transitions."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from modularl_td3.columns import Columns, Key
+from modularl_td3.errors import InputError
+from modularl_td3.replay.steps import STEPS, entry
+
+CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def require_room(needed: int, device: torch.device, *, what: str) -> None:
+    """Refuse an allocation now that would otherwise kill the run once its pages are touched."""
+    if device.type == "cpu":
+        free = min(psutil.virtual_memory().available, _room_in_container())
+    elif device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        free = torch.cuda.mem_get_info(device)[0] + cached
+    else:
+        return
+    if needed > free:
+        raise InputError(
+            f"{what} needs {needed:,} bytes ({needed / 2**30:,.1f} GiB), but {device} has "
+            f"{free:,} bytes ({free / 2**30:,.1f} GiB) free. Lower the capacity (buffer_size)."
+        )
+
+
+def _room_in_container() -> float:
+    """psutil sees the host's memory, of which a container may get less."""
+    try:
+        return int(CONTAINER_LIMIT.read_text()) - psutil.Process().memory_info().rss
+    except (OSError, ValueError):  # no such file, or "max"
+        return math.inf
+
+
+def checked_rows(
+    transitions: TensorDictBase, example: Columns, bounds: tuple[Any, Any] | None
+) -> Columns:
+    """Return a user's one-step transitions as [row, ...] columns shaped like `example`."""
+    if not isinstance(transitions, TensorDictBase):
+        raise InputError(
+            f"The transitions are a {type(transitions).__name__}. "
+            "Pass TensorDict(transitions, batch_size=[number of transitions])."
+        )
+    if not transitions.batch_size:
+        raise InputError("The transitions have batch_size []. Set it to their number.")
+    if STEPS in transitions and (transitions[STEPS] != 1).any():
+        raise InputError(f"{STEPS!r} is not 1 everywhere. Pass one-step transitions.")
+
+    rows = {key: _checked_column(transitions, key, like) for key, like in example.items()}
+    if bounds is not None:
+        _require_within(rows["action"], bounds)
+    return rows
+
+
+def _checked_column(transitions: TensorDictBase, key: Key, like: Tensor) -> Tensor:
+    value = entry(transitions, key)
+    shape = value.shape[transitions.ndim :]
+    if shape != like.shape and not (shape == () and like.shape == (1,)):
+        raise InputError(
+            f"{key!r} has shape {list(shape)} per transition, but the environment's is "
+            f"{list(like.shape)}. Use transitions of this environment."
+        )
+    if value.dtype != like.dtype:
+        raise InputError(
+            f"{key!r} has dtype {value.dtype}, but the environment's is {like.dtype}. "
+            f"Convert it with .to({like.dtype})."
+        )
+    value = value.reshape(transitions.batch_size.numel(), *like.shape)
+    if at := _first(~value.isfinite()):
+        raise InputError(
+            f"{key!r} is {value[at].item()} in transition {at[0]}. Remove that transition."
+        )
+    return value
+
+
+def _require_within(action: Tensor, bounds: tuple[Any, Any]) -> None:
+    low, high = (torch.as_tensor(bound).to(action).expand_as(action) for bound in bounds)
+    if at := _first((action < low) | (action > high)):
+        raise InputError(
+            f"'action' is {action[at]:g} in transition {at[0]}, outside its bounds "
+            f"[{low[at]:g}, {high[at]:g}]. Give actions in the environment's units."
+        )
+
+
+def _first(mask: Tensor) -> tuple[int, ...]:
+    """Return the position of the first true element, or () if there is none."""
+    return tuple(mask.nonzero()[:1].flatten().tolist())

@@ -1,0 +1,1 @@
+"""Reading runs, and their statistics and plots."""

@@ -1,0 +1,1 @@
+"""Declaring, parsing and checking a setting. Knows no particular one, and imports no torch."""

@@ -1,0 +1,1 @@
+"""What is kept on the disk: atomic writes, the file formats, and their versions."""

@@ -1,0 +1,122 @@
+"""The folder of a run: where its files lie, and who may write them."""
+
+import itertools
+import os
+import re
+import shlex
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from filelock import FileLock, Timeout
+
+from modularl_td3.errors import InputError
+from modularl_td3.storage.atomic import PARTIAL_FILES, writing
+
+LOCK_NAME = ".lock"
+
+
+class RunFolder:
+    """The paths of one run. Whoever writes to them does so inside `with folder:`.
+
+    The lock is the operating system's, so it ends with its process however that ends.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as path, RunFolder.create(path) as folder:
+    ...     folder.metrics.name
+    'metrics.csv'
+    """
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.settings = self.path / "settings.toml"
+        self.metrics = self.path / "metrics.csv"
+        self.policy = self.path / "policy.td3"
+        self.best_policy = self.path / "best-policy.td3"
+        self.checkpoints = self.path / "checkpoints"
+        self.prefill = self.path / "prefill.pt"
+        self._lock = FileLock(self.path.absolute() / LOCK_NAME, timeout=0, thread_local=False)
+
+    @classmethod
+    def create(cls, path: str | Path) -> Self:
+        """Claim a new or empty folder. It is locked from now until its `with` block ends."""
+        folder = cls(path)
+        try:
+            folder.path.mkdir(parents=True, exist_ok=True)
+            folder._require_empty()  # before locking, to leave nothing in a stranger's folder
+        except OSError as error:
+            raise InputError(
+                f"The run folder {folder.path} cannot be created ({error.strerror}). "
+                "Choose another --out."
+            ) from error
+        folder._acquire()
+        try:
+            folder._require_empty()  # another process may have come and gone in between
+        except InputError:
+            folder._lock.release()
+            raise
+        return folder
+
+    @classmethod
+    def open(cls, path: str | Path) -> Self:
+        """Find an existing run. Reading takes no lock, so a run in progress can be read."""
+        folder = cls(path)
+        if not folder.is_run():
+            reason = "holds no settings.toml" if folder.path.is_dir() else "is not a folder"
+            raise InputError(
+                f"{folder.path} is not a run: it {reason}. "
+                "Give the folder that `modularl-td3 train` wrote."
+            )
+        return folder
+
+    def is_run(self) -> bool:
+        return os.path.isfile(self.settings)  # noqa: PTH113  (Path's raises without permission)
+
+    def __enter__(self) -> Self:
+        if not self._lock.is_locked:
+            self._acquire()
+        for leftover in self.path.glob(PARTIAL_FILES):
+            leftover.unlink(missing_ok=True)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._lock.release()
+
+    def _acquire(self) -> None:
+        with writing(self.path):
+            try:
+                self._lock.acquire()
+            except Timeout:
+                raise InputError(
+                    f"Another process is writing the run in {self.path}. "
+                    "Wait for it or stop it, or train with another --out."
+                ) from None
+
+    def _require_empty(self) -> None:
+        if self.is_run():
+            raise InputError(
+                f"{self.path} already holds a run. Continue it with "
+                f"`{resume_command(self.path)}`, or choose another --out."
+            )
+        # A lock or a half-written file is all that a run killed at its very start leaves.
+        if any(p.name != LOCK_NAME and not p.match(PARTIAL_FILES) for p in self.path.iterdir()):
+            raise InputError(
+                f"{self.path} is not empty, and holds no run to resume. Choose another --out."
+            )
+
+
+def default_path(env_name: str, recipe: str, seed: int) -> Path:
+    """Reserve an unused folder under `runs/`, so that runs started together get one each."""
+    name = re.sub(r"[^\w.]+", "-", f"{env_name[:100]}-{recipe}-seed{seed}").strip("-.")
+    with writing(Path("runs")):
+        Path("runs").mkdir(exist_ok=True)
+        for attempt in itertools.count(1):
+            path = Path("runs", name if attempt == 1 else f"{name}-{attempt}")
+            with suppress(FileExistsError):
+                path.mkdir()
+                break
+    return path
+
+
+def resume_command(path: Path) -> str:
+    return f"modularl-td3 resume {shlex.quote(str(path))}"

@@ -1,0 +1,68 @@
+"""Settings as TOML: the file behind `--config`, and the one that a run saves."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from modularl_td3.errors import InputError
+from modularl_td3.storage.atomic import atomic_write
+
+FORMAT_VERSION = 1
+
+
+def read_settings(path: str | Path) -> dict[str, Any]:
+    """Return a file's settings under their Python names, with the values as TOML gives them."""
+    settings: dict[str, Any] = {}
+    spellings: dict[str, str] = {}
+    for spelling, value in _parse(Path(path).expanduser()).items():
+        name = spelling.replace("-", "_")
+        if name in settings:
+            raise InputError(
+                f"{path} sets both {spellings[name]!r} and {spelling!r}, "
+                "which are one setting. Remove one of them."
+            )
+        settings[name], spellings[name] = value, spelling
+
+    version = settings.pop("format_version", FORMAT_VERSION)
+    if type(version) is not int or version < 1:
+        raise InputError(
+            f"{path} has format_version = {version!r}. Set it to {FORMAT_VERSION} or remove it."
+        )
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, which is newer than the {FORMAT_VERSION} "
+            "that this release reads. Upgrade modularl-td3."
+        )
+    if isinstance(prefill := settings.get("prefill"), str):  # beside the file, wherever that moves
+        settings["prefill"] = str(Path(path).expanduser().parent / Path(prefill).expanduser())
+    return settings
+
+
+def write_settings(path: str | Path, settings: Mapping[str, Any]) -> None:
+    """Replace the file atomically. TOML has no None, so such settings are left out."""
+    given = {name: value for name, value in settings.items() if value is not None}
+    with atomic_write(path) as file:
+        tomli_w.dump({"format_version": FORMAT_VERSION, **given}, file)
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(
+            f"The settings file {path} cannot be read ({error.strerror}). Check the path."
+        ) from error
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path} is not UTF-8 text (line {line}). Save it as UTF-8.") from error
+    try:
+        # Without a last newline, tomllib gives no line number for a fault in the last line.
+        return tomllib.loads(text + "\n")
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(
+            f"{path} is not valid TOML: {error}. "
+            'Write one setting a line, such as gamma = 0.99 or recipe = "td3".'
+        ) from error

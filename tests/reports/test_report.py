@@ -1,0 +1,109 @@
+import re
+
+import numpy as np
+import pytest
+
+from modularl_td3.errors import InputError
+from modularl_td3.reports import plots
+from modularl_td3.reports.report import report
+from modularl_td3.reports.run_groups import bootstrap_interval, find_runs, group_runs
+from modularl_td3.storage.metrics_file import MetricsFile
+from modularl_td3.storage.settings_file import write_settings
+
+
+@pytest.fixture
+def add_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def add(returns, column="eval_return", **settings):
+        path = tmp_path / "runs" / str(len(list(tmp_path.glob("runs/*"))))
+        path.mkdir(parents=True)
+        defaults = {"env": "Task-v0", "recipe": "td3", "seed": 0, "steps": 200, "lr": 0.1}
+        write_settings(path / "settings.toml", defaults | settings)
+        columns = ["step", "episode_return", "eval_return", "loss_actor", "entropy"]
+        metrics = MetricsFile(path / "metrics.csv", columns)
+        for index, value in enumerate(returns, start=1):
+            metrics.append({"step": 100 * index, "loss_actor": 1.0, column: value})
+        return path
+
+    return add
+
+
+def rows(text):
+    return [" ".join(line.split()) for line in text.splitlines() if line.startswith("Task")]
+
+
+def test_seeds_are_pooled_into_an_interquartile_mean(add_run, capsys):
+    for seed, final in enumerate([-500, 20, 40, 1000]):
+        path = add_run([0, final], seed=seed, eval_every=seed, compile=bool(seed))
+    picture = report(["runs", path])  # the run given twice counts once
+    text = capsys.readouterr().out
+    assert re.fullmatch(r"Task-v0 td3 4 30\.0 \[-500\.0, 1000\.0\] eval_return", *rows(text))
+    assert "fewer than 5 seeds" in text
+    assert picture.name == "report.png" and picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_table_is_honest_about_thin_evidence(add_run, capsys):
+    add_run([0, 10]), add_run([0, 30]), add_run([], seed=1)
+    add_run([50], column="episode_return", lr=0.2)
+    report("runs", "curves.svg")
+    text = capsys.readouterr().out
+    assert rows(text) == [
+        "Task-v0 td3 lr=0.1 1 20.0 none: one seed eval_return, 1 unfinished",
+        "Task-v0 td3 lr=0.2 1 50.0 none: one seed episode_return, 1 unfinished",
+    ]
+    assert "runs/0, runs/1 repeat seed 0" in text
+    assert "runs/2 has no return yet" in text
+    assert "runs/3 is unfinished, at step 100 of 200" in text
+
+
+def test_labels_show_what_differs_on_one_environment(add_run):
+    add_run([1], hidden_sizes=[8, 8]), add_run([1], hidden_sizes=[4], history=3)
+    add_run([1], recipe="ppo", epochs=4), add_run([1], env="Other-v0", lr=0.5)
+    assert [(group.env, group.label) for group in group_runs(find_runs(["runs"]))] == [
+        ("Other-v0", "td3"),
+        ("Task-v0", "ppo"),
+        ("Task-v0", "td3 hidden_sizes=[4] history=3"),
+        ("Task-v0", "td3 hidden_sizes=[8,8]"),
+    ]
+
+
+def test_the_interval_agrees_with_a_plain_bootstrap_and_repeats():
+    rng = np.random.default_rng(1)
+    samples = rng.normal(size=12)
+    means = np.sort(rng.choice(samples, (50_000, 12)))[:, 3:9].mean(axis=1)
+    interval = bootstrap_interval(samples)
+    np.testing.assert_allclose(interval, np.percentile(means, [2.5, 97.5]), atol=0.02)
+    assert interval == bootstrap_interval(samples)
+
+
+def test_curves_use_the_seeds_that_reach_each_step(add_run):
+    add_run([0, 10, 50]), add_run([2, 30], seed=1), add_run([1], env="Other-v0")
+    other, task = plots.learning_curves(group_runs(find_runs(["runs"]))).axes
+    assert (other.get_title(), task.get_title()) == ("Other-v0", "Task-v0")
+    assert task.lines[0].get_xydata().tolist() == [[100, 1], [200, 20], [300, 50]]
+    band = {tuple(corner) for corner in task.collections[0].get_paths()[0].vertices}
+    assert band == {(100, 0), (100, 2), (200, 10), (200, 30)}
+
+
+def test_one_run_gets_a_panel_for_each_column_with_values(add_run):
+    picture = report(add_run([1, 2]), "run.svg").read_text()
+    assert "loss_actor" in picture and "eval_return" in picture
+    assert "entropy" not in picture
+
+
+@pytest.mark.parametrize(
+    ("folder", "out", "message"),
+    [
+        ("missing", None, "not a folder"),
+        ("empty", None, "holds no run"),
+        ("runs", None, "no return yet"),
+        ("runs", "report.txt", "must end in"),
+        ("runs", "missing/report.png", "does not exist"),
+    ],
+)
+def test_bad_input(add_run, tmp_path, folder, out, message):
+    add_run([])
+    (tmp_path / "empty").mkdir()
+    with pytest.raises(InputError, match=message):
+        report(folder, out)

@@ -1,0 +1,46 @@
+import tomllib
+
+import pytest
+
+from modularl_td3.errors import InputError
+from modularl_td3.storage.settings_file import read_settings, write_settings
+
+
+def test_round_trip(tmp_path):
+    path = tmp_path / "settings.toml"
+    plain = {"env": "Pendel-ü", "lr": 3e-4, "compile": False}
+    write_settings(path, {**plain, "hidden_sizes": (64, 32), "logger": None})
+    assert tomllib.loads(path.read_text("utf-8"))["format_version"] == 1
+    assert read_settings(path) == {**plain, "hidden_sizes": [64, 32]}
+
+
+def test_an_untidy_file_reads_as_a_clean_one(tmp_path):
+    path = tmp_path / "settings.toml"
+    path.write_bytes(b"\xef\xbb\xbfbatch-size = 64\r\nsteps = 1e6\r\nbuffer_size = 1_000")
+    assert read_settings(path) == {"batch_size": 64, "steps": 1e6, "buffer_size": 1000}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"batch-size = 1\nbatch_size = 1", "both 'batch-size' and 'batch_size'"),
+        (b"seed = 1\nrecipe = td3\n", "not valid TOML.*line 2"),
+        (b"seed = 1\ngamma =", "not valid TOML.*line 2"),
+        (b"seed = 1\n# caf\xe9", r"not UTF-8 text \(line 2\)"),
+        ("seed = 1".encode("utf-16"), "not UTF-8"),
+        (b"format_version = 2", "version 2.*newer"),
+        (b"format_version = true", "format_version = True"),
+        (b"format_version = 0", "format_version = 0"),
+    ],
+)
+def test_bad_files_are_named(tmp_path, content, message):
+    path = tmp_path / "settings.toml"
+    path.write_bytes(content)
+    with pytest.raises(InputError, match=rf"settings\.toml .*{message}"):
+        read_settings(path)
+
+
+@pytest.mark.parametrize("name", ["missing.toml", "."])
+def test_unreadable_paths(tmp_path, name):
+    with pytest.raises(InputError, match="cannot be read"):
+        read_settings(tmp_path / name)
