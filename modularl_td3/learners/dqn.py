@@ -1,5 +1,7 @@
 """The update of DQN, on TorchRL's loss."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torchrl.objectives import DQNLoss
@@ -15,8 +17,22 @@ class DQNLearner(ReplayLearner):
     """Trains the Q network, and moves its target softly after every update."""
 
     def __init__(
-        self, loss: DQNLoss, optimizer: Adam, *, tau: float, batch_size: int, compile: bool
+        self,
+        network: Any,
+        *,
+        gamma: float,
+        double_dqn: bool,
+        loss_function: str,
+        tau: float,
+        batch_size: int,
+        compile: bool,
+        **adam: Any,
     ) -> None:
+        loss = DQNLoss(
+            network, action_space="categorical", loss_function=loss_function, double_dqn=double_dqn
+        )
+        loss.make_value_estimator(gamma=gamma)
+        optimizer = Adam(lambda: list(network.parameters()), **adam)
         super().__init__(loss, {"critic": optimizer}, batch_size=batch_size, compile=compile)
         self._targets = SoftUpdate(loss, tau=tau)
         self._step = self._capture(self._train, "Q update")

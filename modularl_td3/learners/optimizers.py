@@ -32,12 +32,14 @@ class Adam(nn.Module):
         weights: Callable[[], list[Tensor]],
         *,
         lr: LearningRate,
+        betas: tuple[float, float] = BETAS,
+        eps: float = EPSILON,
         max_grad_norm: float | None = None,
         weight_decay: float = 0.0,
         decoupled_weight_decay: bool = False,
     ) -> None:
         super().__init__()
-        self.weights = weights
+        self.weights, self.betas, self.eps = weights, betas, eps
         self.lr_schedule = lr if callable(lr) else None
         self.max_grad_norm = checks.amount("max_grad_norm", max_grad_norm or 0)
         self.weight_decay = checks.amount("weight_decay", weight_decay)
@@ -90,9 +92,9 @@ class Adam(nn.Module):
     def _step(self, weights: list[Tensor], gradients: dict[int, Tensor]) -> None:
         self.steps.add_(1)
         # Adam's bias corrections, moved from every weight onto two scalars.
-        correction = (1 - BETAS[1] ** self.steps).sqrt()
-        step_size = self.rate * correction / (1 - BETAS[0] ** self.steps)
-        scalars = torch.stack([step_size, EPSILON * correction, 1 - self.rate * self.weight_decay])
+        correction = (1 - self.betas[1] ** self.steps).sqrt()
+        step_size = self.rate * correction / (1 - self.betas[0] ** self.steps)
+        scalars = torch.stack([step_size, self.eps * correction, 1 - self.rate * self.weight_decay])
         step_size, epsilon, shrinkage = scalars.to(weights[0].dtype)
 
         for index, gradient in gradients.items():
@@ -102,8 +104,8 @@ class Adam(nn.Module):
             elif self.weight_decay:
                 weight.copy_(_flushed(weight))
                 gradient = gradient + self.weight_decay * weight
-            mean.copy_(_flushed(BETAS[0] * mean + (1 - BETAS[0]) * gradient))
-            square.copy_(_flushed(BETAS[1] * square + (1 - BETAS[1]) * gradient.square()))
+            mean.copy_(_flushed(self.betas[0] * mean + (1 - self.betas[0]) * gradient))
+            square.copy_(_flushed(self.betas[1] * square + (1 - self.betas[1]) * gradient.square()))
             weight.sub_(step_size * mean / (square.sqrt() + epsilon))
 
     def _moments(self, index: int) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,7 @@
 """The update of PPO, on TorchRL's loss and advantage estimator."""
 
+from typing import Any
+
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
@@ -25,16 +27,41 @@ class PPOLearner(Learner):
 
     def __init__(
         self,
-        loss: ClipPPOLoss,
-        advantage: GAE,
+        actor: Any,
+        critic: Any,
         *,
-        actor: Adam,
-        critic: Adam,
+        gamma: float,
+        gae_lambda: float,
+        clip_epsilon: float,
+        entropy_weight: float,
         epochs: int,
+        actor_lr: Any,
+        critic_lr: Any,
         batch_size: int,
         compile: bool,
+        **adam: Any,
     ) -> None:
-        sides = {"actor": actor, "critic": critic}
+        loss = TraceablePPOLoss(
+            actor,
+            critic,
+            clip_epsilon=clip_epsilon,
+            entropy_coeff=entropy_weight,
+            loss_critic_type="l2",
+            normalize_advantage=True,
+            log_explained_variance=False,
+            functional=False,
+        )
+        advantage = GAE(
+            gamma=gamma,
+            lmbda=gae_lambda,
+            value_network=None,
+            vectorized=False,
+            device=next(actor.parameters()).device,
+        )
+        sides = {
+            "actor": Adam(lambda: list(actor.parameters()), lr=actor_lr, **adam),
+            "critic": Adam(lambda: list(critic.parameters()), lr=critic_lr, **adam),
+        }
         super().__init__(loss, sides, batch_size=batch_size, compile=compile)
         self.epochs = epochs
         self._advantage = advantage
@@ -49,7 +76,7 @@ class PPOLearner(Learner):
             critic(batch["next"])
         return self._advantage(batch)
 
-    def learn(self, batch: TensorDictBase) -> TensorDict:
+    def learn_from_rollout(self, batch: TensorDictBase) -> TensorDict:
         rows = flat(self.with_advantages(batch).reshape(-1).exclude("next"))
         minibatches = batch.numel() // self.batch_size
         with self._repeating():

@@ -11,7 +11,7 @@ from modularl_td3 import checks
 from modularl_td3.columns import Columns
 from modularl_td3.errors import InputError
 from modularl_td3.learners.base import ReplayLearner, Results
-from modularl_td3.learners.optimizers import Adam, LearningRate, UserOptimizer
+from modularl_td3.learners.optimizers import BETAS, EPSILON, Adam, LearningRate, UserOptimizer
 from modularl_td3.objectives.soft_update import SoftUpdate
 from modularl_td3.objectives.td3 import TD3Loss
 
@@ -52,6 +52,8 @@ class TD3Learner(ReplayLearner):
         lr: LearningRate = DEFAULT_LR,
         actor_lr: LearningRate | None = None,
         critic_lr: LearningRate | None = None,
+        betas: tuple[float, float] = BETAS,
+        eps: float = EPSILON,
         tau: float = 0.005,
         policy_delay: int = 2,
         batch_size: int = 256,
@@ -71,7 +73,9 @@ class TD3Learner(ReplayLearner):
         self._actor: Adam | UserOptimizer
         self._critic: Adam | UserOptimizer
         if optimizers is None:
-            adam = partial(Adam, decoupled_weight_decay=decoupled_weight_decay)
+            adam = partial(
+                Adam, betas=betas, eps=eps, decoupled_weight_decay=decoupled_weight_decay
+            )
             self._actor = adam(
                 loss.actor_parameters,
                 lr=lr if actor_lr is None else actor_lr,

@@ -1,9 +1,6 @@
 """The wiring of DQN."""
 
-from torchrl.objectives import DQNLoss
-
 from modularl_td3.learners.dqn import DQNLearner
-from modularl_td3.learners.optimizers import Adam
 from modularl_td3.modules.exploration import EpsilonGreedy
 from modularl_td3.modules.networks import make_q_network
 from modularl_td3.recipes.catalog import DQN
@@ -14,20 +11,16 @@ from modularl_td3.training.algorithms import OffPolicy
 def build(settings: DQN, task: Task) -> OffPolicy:
     memories = make_memories(settings, task)
     network = make_q_network(task.architecture).to(task.device)
-    loss = DQNLoss(
+    learner = DQNLearner(
         network,
-        action_space="categorical",
-        loss_function="smooth_l1" if settings.replay == "lap" else "l2",
+        gamma=settings.gamma,
         double_dqn=settings.double_dqn,
-    )
-    loss.make_value_estimator(gamma=settings.gamma)
-    optimizer = Adam(
-        lambda: list(network.parameters()),
+        loss_function="smooth_l1" if settings.replay == "lap" else "l2",
         lr=learning_rate(settings),
         max_grad_norm=settings.max_grad_norm,
-    )
-    learner = DQNLearner(
-        loss, optimizer, tau=settings.tau, batch_size=settings.batch_size, compile=settings.compile
+        tau=settings.tau,
+        batch_size=settings.batch_size,
+        compile=settings.compile,
     )
     noise = EpsilonGreedy(
         task.action_spec,

@@ -1,11 +1,7 @@
 """The wiring of PPO."""
 
-from torch import nn
-from torchrl.objectives.value import GAE
-
 from modularl_td3.errors import InputError
-from modularl_td3.learners.optimizers import Adam
-from modularl_td3.learners.ppo import PPOLearner, TraceablePPOLoss
+from modularl_td3.learners.ppo import PPOLearner
 from modularl_td3.modules.networks import make_categorical_actor, make_value_network
 from modularl_td3.recipes.catalog import PPOTransformer
 from modularl_td3.recipes.parts import Task, learning_rate
@@ -13,13 +9,6 @@ from modularl_td3.training.algorithms import OnPolicy
 
 
 def build(settings: PPOTransformer, task: Task) -> OnPolicy:
-    def adam(network: nn.Module, lr: float | None) -> Adam:
-        return Adam(
-            lambda: list(network.parameters()),
-            lr=learning_rate(settings, lr),
-            max_grad_norm=settings.max_grad_norm,
-        )
-
     if not 2 <= settings.batch_size <= (settings.frames_per_batch or 0):
         raise InputError(
             f"batch_size is {settings.batch_size:,}, but PPO cuts its batches out of the "
@@ -27,29 +16,17 @@ def build(settings: PPOTransformer, task: Task) -> OnPolicy:
         )
     actor = make_categorical_actor(task.architecture).to(task.device)
     critic = make_value_network(task.architecture).to(task.device)
-    loss = TraceablePPOLoss(
+    learner = PPOLearner(
         actor,
         critic,
-        clip_epsilon=settings.clip_epsilon,
-        entropy_coeff=settings.entropy_weight,
-        loss_critic_type="l2",
-        normalize_advantage=True,
-        log_explained_variance=False,
-        functional=False,
-    )
-    advantage = GAE(
         gamma=settings.gamma,
-        lmbda=settings.gae_lambda,
-        value_network=None,
-        vectorized=False,  # the vectorised form reads episode lengths on the host
-        device=task.device,
-    )
-    learner = PPOLearner(
-        loss,
-        advantage,
-        actor=adam(actor, settings.actor_lr),
-        critic=adam(critic, settings.critic_lr),
+        gae_lambda=settings.gae_lambda,
+        clip_epsilon=settings.clip_epsilon,
+        entropy_weight=settings.entropy_weight,
         epochs=settings.epochs,
+        actor_lr=learning_rate(settings, settings.actor_lr),
+        critic_lr=learning_rate(settings, settings.critic_lr),
+        max_grad_norm=settings.max_grad_norm,
         batch_size=settings.batch_size,
         compile=settings.compile,
     )

@@ -73,7 +73,7 @@ class OnPolicy(Algorithm):
     learner: PPOLearner
 
     def _learn(self, batch: TensorDictBase, step: int) -> list[TensorDictBase]:
-        return [self.learner.learn(batch)]
+        return [self.learner.learn_from_rollout(batch)]
 
 
 class OffPolicy(Algorithm):
