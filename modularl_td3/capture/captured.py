@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from modularl_td3.capture.guard import Guard
 from modularl_td3.capture.program import Program, build_program, summary
-from modularl_td3.capture.recorder import record
+from modularl_td3.capture.recorder import as_if_compiling, record
+from modularl_td3.capture.threads import alone, capturing, stepping
 from modularl_td3.capture.trace import trace
 
 Value = Tensor | dict[Any, Tensor]
@@ -26,6 +27,9 @@ class Captured:
     Python numbers are baked into the graph. It is captured anew for arguments of another shape, and
     when a module in `watch` gets another tensor, submodule, hook or scalar attribute. A step that a
     graph cannot repeat runs eagerly, after a warning that says why.
+
+    While it is captured, `step` finds `torch.compiler.is_compiling()` true and the distributions'
+    argument validation off, and the steps of other threads wait.
     """
 
     def __init__(
@@ -48,20 +52,34 @@ class Captured:
         self._repeated: Callable[..., Any] | None = None
 
     def __call__(self, *arguments: Value) -> Any:
-        if self._repeated is not None:
-            return self._repeated(arguments)
-        if not self.enabled:
+        if capturing():  # as a part of another step, whose graph takes this one in
             return self.step(*arguments)
+        with stepping:
+            if self._repeated is not None:
+                return self._repeated(arguments)
+            if not self.enabled:
+                return self.step(*arguments)
+            run = self._find(arguments)
+            if run is None:
+                with alone():
+                    if not self.enabled:  # another thread may have been here first
+                        return self.step(*arguments)
+                    run = self._find(arguments)
+                    if run is None:
+                        return self._capture(arguments)
+            if self._repeating:
+                self._repeated = run
+            return run(arguments)
+
+    def _find(self, arguments: tuple[Value, ...]) -> Callable[..., Any] | None:
         if self._guard is None or not self._guard.holds():
             self._guard, self._current = Guard(self.watch), {}
         signature = tuple(map(_signature, arguments))
         if signature not in self._current:
             if (self._guard.key, signature) not in self._variants:
-                return self._capture(self._guard, signature, arguments)
+                return None
             self._current[signature] = self._variants[self._guard.key, signature][1]
-        if self._repeating:
-            self._repeated = self._current[signature]
-        return self._current[signature](arguments)
+        return self._current[signature]
 
     @contextmanager
     def repeating(self) -> Iterator[None]:
@@ -76,11 +94,23 @@ class Captured:
         """A copy has other tensors, so it starts without graphs."""
         return vars(Captured(self.step, name=self.name, watch=self.watch, enabled=self.enabled))
 
-    def _capture(self, before: Guard, signature: tuple, arguments: tuple[Value, ...]) -> Any:
+    def _capture(self, arguments: tuple[Value, ...]) -> Any:
+        before, signature = Guard(self.watch), tuple(map(_signature, arguments))
         if any(tensor.is_meta for tensor in (*_flatten(arguments), *before.tensors)):
             return self.step(*arguments)
-        with record() as rehearsal:
-            result = self.step(*arguments)
+        try:
+            with as_if_compiling(), record() as rehearsal:
+                result = self.step(*arguments)
+        except Exception as error:
+            refusal = summary(error)
+        else:
+            refusal = None
+        if refusal is not None:
+            before.restore()
+            with record():  # a fault of the step's own is raised here, in its usual words
+                result = self.step(*arguments)
+            self._give_up(f"it fails while torch.compiler.is_compiling() is true ({refusal})")
+            return result
         guard = Guard(self.watch)
         allocated = guard.tensor_key != before.tensor_key
 

@@ -11,9 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
+
+from modularl_td3.capture.threads import InThisThread
 
 UNDISPATCHED_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__}
 PLUMBING = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__))
@@ -27,6 +30,7 @@ class Recording:
         self._created: set[int] = set()
         self._overwritten: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
         self._streams: dict[torch.Generator, Tensor] = {}
+        self._left_at: dict[torch.Generator, Tensor] = {}  # their states after our last draw
 
     def wrote(self, tensor: Tensor) -> bool:
         return storage_id(tensor) in self._overwritten
@@ -38,6 +42,13 @@ class Recording:
                 storage.copy_(original)
         for generator, state in self._streams.items():
             generator.set_state(state)
+
+    def spare_shared_streams(self) -> None:
+        """Never rewind past another thread's draw: it would get the same numbers again."""
+        for generator, left_at in self._left_at.items():
+            with _disable_current_modes():
+                if not torch.equal(generator.get_state(), left_at):
+                    self._streams.pop(generator, None)
 
     def note_host_read(self) -> None:
         if self.obstacle is None:
@@ -53,7 +64,8 @@ class Recording:
         given = dict(zip(names, args, strict=False)) | kwargs
         if _reads_values(operation, given):
             self.note_host_read()
-        if torch.Tag.nondeterministic_seeded in operation.tags:
+        draws = torch.Tag.nondeterministic_seeded in operation.tags
+        if draws:
             self._keep_streams(given.get("generator"))
         for tensor in _written(operation, given):
             identity = storage_id(tensor)
@@ -63,15 +75,18 @@ class Recording:
                     self._overwritten[identity] = (storage, storage.clone())
 
         result = operation(*args, **kwargs)
+        if draws:
+            self._left_at = {generator: generator.get_state() for generator in self._left_at}
         self._created |= set(map(storage_id, _tensors(result))) - set(
             map(storage_id, _tensors(given))
         )
         return result
 
     def _keep_streams(self, given: torch.Generator | None) -> None:
+        self.spare_shared_streams()
         for generator in (given, torch.default_generator, *torch.cuda.default_generators):
-            if generator is not None and generator not in self._streams:
-                self._streams[generator] = generator.get_state()
+            if generator is not None and generator not in self._left_at:
+                self._streams[generator] = self._left_at[generator] = generator.get_state()
 
 
 @contextmanager
@@ -83,10 +98,24 @@ def record() -> Iterator[Recording]:
         with _Functions(recording), _Operations(recording):
             yield recording
     except BaseException:
+        recording.spare_shared_streams()
         recording.undo()
         raise
+    recording.spare_shared_streams()
     if _host_streams() != host_streams:
         recording.obstacle = "it draws from Python's or NumPy's random numbers (use torch's)"
+
+
+@contextmanager
+def as_if_compiling() -> Iterator[None]:
+    """Send libraries down the paths that they keep for `torch.compile`, which read no values."""
+    compiling, validating = torch.compiler._is_compiling_flag, Distribution._validate_args
+    torch.compiler._is_compiling_flag = InThisThread(True, elsewhere=compiling)  # type: ignore
+    Distribution._validate_args = InThisThread(False, elsewhere=validating)  # type: ignore
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag, Distribution._validate_args = compiling, validating
 
 
 def storage_id(tensor: Tensor) -> int:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from modularl_td3.capture.recorder import Recording, record, storage_id
+from modularl_td3.capture.recorder import Recording, as_if_compiling, record, storage_id
 
 
 @dataclass(frozen=True)
@@ -30,15 +30,19 @@ def trace(step: Callable[..., list[Tensor]], arguments: list[Tensor]) -> Trace:
     recordings = []
 
     def recorded(*tensors: Tensor) -> list[Tensor]:
-        with record() as recording:
+        with as_if_compiling(), record() as recording:
             results = step(*tensors)
         recordings.append(recording)
         # Copies, because a result may be a view of an argument or of state.
         return [result.detach().clone(memory_format=torch.contiguous_format) for result in results]
 
-    module = make_fx(recorded)(*arguments)
+    try:
+        module = make_fx(recorded)(*arguments)
+    finally:
+        for recording in recordings:
+            recording.spare_shared_streams()
+            recording.undo()
     (recording,) = recordings
-    recording.undo()
     state = _lift_state(module, recording)
     graph, kept = _tidy(module)
     used = [index for index in kept if index < len(arguments)]

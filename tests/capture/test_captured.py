@@ -220,3 +220,41 @@ def test_cuda_graph_replays_draw_new_noise_and_start_from_untouched_state():
         first, second = (step(torch.full_like(state, value)) for value in (1, 2))
     assert state.tolist() == [3] * 4
     assert not torch.allclose(first - 1, second - 3, atol=1e-3)
+
+
+@pytest.mark.usefixtures("no_compiler")
+class TestAsIfCompiling:
+    def test_a_distribution_is_captured_and_validates_again_afterwards(self, monkeypatch):
+        monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+        seen = []
+
+        def density(scale):
+            seen.append(bool(torch.compiler.is_compiling()))
+            return torch.distributions.Normal(0 * scale, scale).log_prob(0 * scale).exp()
+
+        step = Captured(density, name="step")
+        assert step(torch.tensor(2.0)).item() == pytest.approx(0.19947, abs=1e-5)
+        assert step.enabled
+        assert seen == [True, True]
+        assert torch.compiler.is_compiling() is False
+        with pytest.raises(ValueError, match="scale"):
+            density(torch.tensor(-1.0))
+
+    def test_a_step_that_refuses_compilers_runs_eagerly_and_once(self):
+        state = torch.zeros(())
+
+        def refuse():
+            state.add_(1)
+            if torch.compiler.is_compiling():
+                raise RuntimeError("not under a compiler")
+
+        with pytest.warns(UserWarning, match="runs eagerly.*not under a compiler"):
+            Captured(refuse, name="step")()
+        assert state == 1
+
+    def test_a_captured_step_inside_another_joins_its_graph(self):
+        state = torch.zeros(())
+        inner = Captured(lambda: state.add_(1), name="inner")
+        outer = Captured(lambda: 2 * inner(), name="outer")
+        assert [inner().item(), outer().item(), outer().item()] == [1, 4, 6]
+        assert outer.enabled
