@@ -2,44 +2,23 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any, Self
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal, Self
 
 import torch
 from tensordict import NestedKey
 from torch import Tensor
 from torchrl.data import Bounded, Categorical, TensorSpec
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, TransformedEnv
 
 from modularl_td3 import checks
-from modularl_td3.errors import InputError
+from modularl_td3.errors import InputError, suggest
 from modularl_td3.modules.bounds import ActionBounds
+from modularl_td3.modules.entries import Entry, choose
 
 BOOKKEEPING = frozenset({"is_init", "step_count", "traj_count", "episode_reward"})
-
-
-@dataclass(frozen=True)
-class Entry:
-    """One tensor of one environment's observation."""
-
-    key: NestedKey
-    shape: tuple[int, ...]
-    dtype: str = "float32"
-
-    def check(self, value: Tensor | None) -> Tensor:
-        if value is None:
-            raise InputError(f"the input has no entry {self.key!r}, which the network reads.")
-        if value.shape[value.ndim - len(self.shape) :] != self.shape:
-            raise InputError(
-                f"{self.key!r} has shape {list(value.shape)}, but the network was built for "
-                f"{list(self.shape)} after any batch dimensions."
-            )
-        return value
-
-    def flatten(self, value: Tensor | None) -> Tensor:
-        """[..., *shape] -> [..., size]"""
-        value = self.check(value)
-        return value.flatten(-len(self.shape)) if self.shape else value.unsqueeze(-1)
+# Functions of torch.nn.functional
+ACTIVATIONS = ("relu", "elu", "gelu", "leaky_relu", "mish", "selu", "silu", "tanh")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +26,9 @@ class Architecture:
     """What the networks read and write, and their sizes.
 
     Continuous actions have `action_shape` and flat bounds; discrete ones have `num_actions`.
+
+    `observations` are all of the environment's entries. `observed`, `input_keys`, the sizes and
+    `flatten` describe what one side sees of them: the actor, or the critic after `for_critic()`.
 
     >>> from modularl_td3.envs.make import make_env
     >>> architecture = Architecture.from_env(make_env("Pendulum-v1"), history=4)
@@ -66,6 +48,11 @@ class Architecture:
     history_layers: int = 1
     history_heads: int = 4
     history_size: int = 64
+    activation: str = "relu"
+    layer_norm: bool = False
+    actor_keys: tuple[NestedKey, ...] | None = None  # None is all of them
+    critic_keys: tuple[NestedKey, ...] | None = None
+    side: Literal["actor", "critic"] = "actor"
 
     def __post_init__(self) -> None:
         if not self.observations:
@@ -80,12 +67,24 @@ class Architecture:
             raise InputError(
                 f"dense needs at least two hidden layers, but hidden_sizes is {sizes}. Add one."
             )
-        checks.count("history", self.history, least=0)
-        if self.history and "history" in self.observation_keys:
+        if self.activation not in ACTIVATIONS:
             raise InputError(
-                "the observation has an entry named 'history', the key that the window is written "
-                "to. Rename it with gymnasium.wrappers.TransformObservation."
+                f"activation is {self.activation!r}, but must be one of {', '.join(ACTIVATIONS)}. "
+                + suggest(str(self.activation), ACTIVATIONS)
             )
+        for name in ("actor_keys", "critic_keys"):
+            if (keys := getattr(self, name)) is not None:
+                object.__setattr__(self, name, choose(name, keys, self.observations))
+        self._check_history()
+
+    def _check_history(self) -> None:
+        checks.count("history", self.history, least=0)
+        for entry in self.observations:
+            if self.history and entry.key in map(self._window_key, ("actor", "critic")):
+                raise InputError(
+                    f"the observation has an entry named {entry.key!r}, the key that a window is "
+                    "written to. Rename it with gymnasium.wrappers.TransformObservation."
+                )
         for name in ("history_layers", "history_heads", "history_size"):
             checks.count(name, getattr(self, name), least=1)
         if self.history_size % self.history_heads:
@@ -103,7 +102,7 @@ class Architecture:
             Entry(key, tuple(spec.shape[batch_dims:]), str(spec.dtype).removeprefix("torch."))
             for key, spec in specs
             if (key if isinstance(key, str) else key[-1]) not in BOOKKEEPING
-            or key in getattr(env, "declared_keys", ())
+            or key in _declared_keys(env)
         )
         if env.action_keys != ["action"]:
             raise InputError(
@@ -122,29 +121,77 @@ class Architecture:
         observations = tuple(Entry(**_with_tuples(entry)) for entry in saved["observations"])
         return cls(**{**_with_tuples(saved), "observations": observations})
 
+    def for_actor(self) -> Self:
+        return replace(self, side="actor")
+
+    def for_critic(self) -> Self:
+        """Return the architecture to build a critic from: it observes `critic_keys`."""
+        return replace(self, side="critic")
+
+    def without_critic(self) -> Self:
+        """Return what a trained policy needs, as if the environment had only `actor_keys`."""
+        observed = self._seen_by("actor")
+        return replace(self, observations=observed, actor_keys=None, critic_keys=None, side="actor")
+
+    @property
+    def observed(self) -> tuple[Entry, ...]:
+        """The entries that this side observes, in the environment's order."""
+        return self._seen_by(self.side)
+
     @property
     def observation_keys(self) -> list[NestedKey]:
-        return [entry.key for entry in self.observations]
+        return [entry.key for entry in self.observed]
 
     @property
     def input_keys(self) -> list[NestedKey]:
-        """The keys that the networks read, besides a critic's action."""
-        return ["history"] if self.history else self.observation_keys
+        """The keys that this side's networks read, besides a critic's action."""
+        return [self.window_key] if self.history else self.observation_keys
 
     @property
     def observation_size(self) -> int:
-        return sum(math.prod(entry.shape) for entry in self.observations)
+        return sum(math.prod(entry.shape) for entry in self.observed)
+
+    @property
+    def action_size(self) -> int:
+        """The numbers in one continuous action."""
+        return len(self.action_low)
+
+    @property
+    def window_key(self) -> str:
+        """A critic that observes other entries than the actor has a window of its own."""
+        return self._window_key(self.side)
+
+    @property
+    def windows(self) -> dict[str, Self]:
+        """The key of each window that collection keeps, and the side that it is filled for."""
+        sides = (self.for_actor(), self.for_critic()) if self.history else ()
+        return {side.window_key: side for side in sides}
 
     @property
     def window_shape(self) -> tuple[int, int]:
-        """The shape of one environment's "history". The last feature marks the filled rows."""
+        """The shape of one environment's window. The last feature marks the filled rows."""
         return self.history, self.observation_size + 1
 
     def flatten(self, observations: Sequence[Tensor | None], dtype: torch.dtype) -> Tensor:
         """Join the tensors of `observation_keys` into one of shape [..., observation_size]."""
-        pairs = zip(self.observations, observations, strict=True)
+        pairs = zip(self.observed, observations, strict=True)
         parts = [entry.flatten(value).to(dtype) for entry, value in pairs]
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
+
+    def _seen_by(self, side: str) -> tuple[Entry, ...]:
+        keys = self.critic_keys if side == "critic" else self.actor_keys
+        return tuple(entry for entry in self.observations if keys is None or entry.key in keys)
+
+    def _window_key(self, side: str) -> str:
+        return "history" if self._seen_by(side) == self._seen_by("actor") else "critic_history"
+
+
+def _declared_keys(env: EnvBase) -> Sequence[NestedKey]:
+    """The entries of a Gymnasium space, which are observed whatever their names."""
+    while isinstance(env, TransformedEnv):
+        env = env.base_env
+    # Not getattr, which a SerialEnv or ParallelEnv would pass on to workers that may not run yet.
+    return vars(env).get("declared_keys", ())
 
 
 def _describe_actions(spec: TensorSpec, batch_dims: int) -> dict[str, Any]:

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from modularl_td3.errors import InputError
-from modularl_td3.modules.architecture import Architecture, Entry
+from modularl_td3.modules.architecture import Architecture
+from modularl_td3.modules.entries import Entry
 from modularl_td3.modules.env_state import EnvState, episode_starts
 from modularl_td3.modules.normalizer import RunningNormalizer
 
@@ -25,6 +26,7 @@ class HistoryWindow(TensorDictModuleBase):
     """Writes "history": each environment's last observations in this episode, newest last.
 
     It has shape [..., H, d+1]. The last feature is 1 in a filled row; an empty row is all zeros.
+    A critic that observes other entries than the actor gets its own window, "critic_history".
 
     >>> from tensordict import TensorDict
     >>> window = HistoryWindow(Architecture(observations=(Entry("observation", (1,)),), history=2))
@@ -37,27 +39,35 @@ class HistoryWindow(TensorDictModuleBase):
         if not architecture.history:
             raise InputError("history is 0, so there is no window to keep. Set it to 1 or more.")
         self.architecture = architecture
-        self.in_keys = [*architecture.observation_keys, "is_init"]
-        self.out_keys = ["history"]
+        self._sides = architecture.windows
+        observed = (key for side in self._sides.values() for key in side.observation_keys)
+        self.in_keys = [*dict.fromkeys(observed), "is_init"]
+        self.out_keys = list(self._sides)
         self.window = EnvState()
+        self.critic_window = EnvState() if len(self._sides) > 1 else None
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        observation = self._observation(tensordict)
-        batch = observation.shape[:-1]
-        is_init = episode_starts(tensordict, batch, ndim=len(batch) + 2)
-        window = self.window((*batch, *self.architecture.window_shape), observation)
-        history = slide(window.masked_fill(is_init, 0), observation)
-        window.copy_(history.detach())
-        return tensordict.set("history", history)
+        for key, side in self._sides.items():
+            observation = self._observation(side, tensordict)
+            batch = observation.shape[:-1]
+            is_init = episode_starts(tensordict, batch, ndim=len(batch) + 2)
+            kept = self.window if key == "history" else self.critic_window
+            assert kept is not None
+            window = kept((*batch, *side.window_shape), observation)
+            history = slide(window.masked_fill(is_init, 0), observation)
+            window.copy_(history.detach())
+            tensordict.set(key, history)
+        return tensordict
 
     def add_next(self, batch: TensorDictBase) -> TensorDictBase:
         """Write ("next", "history") into a collected batch. The kept windows do not change."""
-        history = slide(batch["history"], self._observation(batch["next"]))
-        return batch.set(("next", "history"), history)
+        for key, side in self._sides.items():
+            batch.set(("next", key), slide(batch[key], self._observation(side, batch["next"])))
+        return batch
 
-    def _observation(self, tensordict: TensorDictBase) -> Tensor:
-        values = [tensordict.get(key, None) for key in self.architecture.observation_keys]
-        return self.architecture.flatten(values, self.window.value.dtype)
+    def _observation(self, side: Architecture, tensordict: TensorDictBase) -> Tensor:
+        values = [tensordict.get(key, None) for key in side.observation_keys]
+        return side.flatten(values, self.window.value.dtype)
 
 
 class HistoryEncoder(nn.Module):
@@ -71,7 +81,7 @@ class HistoryEncoder(nn.Module):
         super().__init__()
         width, token_size = architecture.history_size, 2 * architecture.observation_size
         self.size = width + token_size
-        self.entry = Entry("history", architecture.window_shape)
+        self.entry = Entry(architecture.window_key, architecture.window_shape)
         self.normalizer = RunningNormalizer(token_size) if architecture.normalize else None
         self.embed = nn.Linear(token_size, width)
         self.positions = nn.Parameter(0.1 * torch.randn(architecture.history, width))

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 import torch
 from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torchrl.modules import ProbabilisticActor, QValueActor
 
 from modularl_td3 import checks
 from modularl_td3.errors import InputError
-from modularl_td3.modules.architecture import Architecture, Entry
+from modularl_td3.modules.architecture import Architecture
 from modularl_td3.modules.bounds import ActionBounds
+from modularl_td3.modules.entries import Entry
 from modularl_td3.modules.history import HistoryEncoder
 from modularl_td3.modules.normalizer import RunningNormalizer
 
@@ -23,11 +25,13 @@ def make_actor(architecture: Architecture) -> TensorDictModule:
     >>> make_actor(Architecture.from_env(env))(env.reset())["action"].shape
     torch.Size([2, 1])
     """
+    architecture = architecture.for_actor()
     return TensorDictModule(Actor(architecture), architecture.input_keys, ["action"])
 
 
 def make_critic(architecture: Architecture, outputs: int = 1) -> TensorDictModule:
     """Build a critic that writes "state_action_value": a value, or the logits of its atoms."""
+    architecture = architecture.for_critic()
     critic = Critic(architecture, checks.count("outputs", outputs, least=1))
     return TensorDictModule(critic, [*architecture.input_keys, "action"], ["state_action_value"])
 
@@ -53,6 +57,7 @@ def make_categorical_actor(architecture: Architecture) -> ProbabilisticActor:
 
 def make_value_network(architecture: Architecture) -> TensorDictModule:
     """Build a network that writes "state_value"."""
+    architecture = architecture.for_critic()
     return TensorDictModule(Network(architecture, 1), architecture.input_keys, ["state_value"])
 
 
@@ -69,13 +74,23 @@ class Categorical(torch.distributions.Categorical):
 
 
 class MLP(nn.Module):
-    """ReLU layers. With `dense` (D2RL), each hidden layer after the first also gets the input."""
+    """With `dense` (D2RL), each hidden layer after the first also gets the input."""
 
-    def __init__(self, inputs: int, sizes: tuple[int, ...], outputs: int, *, dense: bool) -> None:
+    def __init__(
+        self,
+        inputs: int,
+        sizes: tuple[int, ...],
+        outputs: int,
+        *,
+        dense: bool,
+        activation: str = "relu",
+        layer_norm: bool = False,
+    ) -> None:
         super().__init__()
-        self.dense = dense
+        self.dense, self.activation = dense, activation
         fan_ins = [inputs, *(size + inputs * dense for size in sizes)]
         self.hidden = nn.ModuleList(map(nn.Linear, fan_ins, sizes))
+        self.norms = nn.ModuleList(map(nn.LayerNorm, sizes)) if layer_norm else None
         self.output = nn.Linear(sizes[-1] if sizes else inputs, outputs)
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -83,7 +98,10 @@ class MLP(nn.Module):
         for depth, layer in enumerate(self.hidden):
             if self.dense and depth:
                 hidden = torch.cat([hidden, inputs], dim=-1)
-            hidden = layer(hidden).relu()
+            hidden = layer(hidden)
+            if self.norms is not None:
+                hidden = self.norms[depth](hidden)
+            hidden = getattr(F, self.activation)(hidden)
         return self.output(hidden)
 
 
@@ -101,7 +119,12 @@ class Network(nn.Module):
         elif architecture.normalize:
             self.encoder = RunningNormalizer(size)
         self.mlp = MLP(
-            size + extra_inputs, architecture.hidden_sizes, outputs, dense=architecture.dense
+            size + extra_inputs,
+            architecture.hidden_sizes,
+            outputs,
+            dense=architecture.dense,
+            activation=architecture.activation,
+            layer_norm=architecture.layer_norm,
         )
 
     def forward(self, *inputs: Tensor) -> Tensor:
@@ -120,7 +143,7 @@ class Network(nn.Module):
 class Actor(Network):
     def __init__(self, architecture: Architecture) -> None:
         bounds = _bounds_unless_unit(architecture)
-        super().__init__(architecture, len(architecture.action_low))
+        super().__init__(architecture, architecture.action_size)
         self.bounds = bounds
 
     def forward(self, *inputs: Tensor) -> Tensor:
@@ -136,7 +159,7 @@ class Actor(Network):
 class Critic(Network):
     def __init__(self, architecture: Architecture, outputs: int) -> None:
         bounds = _bounds_unless_unit(architecture)
-        super().__init__(architecture, outputs, extra_inputs=len(architecture.action_low))
+        super().__init__(architecture, outputs, extra_inputs=architecture.action_size)
         self.action = Entry("action", architecture.action_shape)
         self.to_unit = nn.Identity() if bounds is None else ToUnitBox(bounds)
 
@@ -179,5 +202,6 @@ def _score_actions(architecture: Architecture, key: str) -> TensorDictModule:
             "this network needs discrete actions, but the architecture has none. "
             "For continuous ones use make_actor and make_critic."
         )
+    architecture = architecture.for_actor()
     network = Network(architecture, architecture.num_actions)
     return TensorDictModule(network, architecture.input_keys, [key])

@@ -52,8 +52,8 @@ class Task:
             entry.key: torch.zeros(entry.shape, dtype=getattr(torch, entry.dtype))
             for entry in self.architecture.observations
         }
-        if self.architecture.history:
-            state["history"] = torch.zeros(self.architecture.window_shape)
+        for key, side in self.architecture.windows.items():
+            state[key] = torch.zeros(side.window_shape)
         flags = dict.fromkeys((DONE, TERMINATED, TRUNCATED), torch.zeros(1, dtype=torch.bool))
         action = self.action_spec.zero()
         return TensorDict(state | {"action": action, "next": state, REWARD: torch.zeros(1)} | flags)

@@ -64,7 +64,7 @@ class Loop:
         folder = RunFolder(run.path)
         self._checkpoints = Checkpoints(folder.checkpoints)
         self._records = Records(folder, algorithm, logger)
-        keys = algorithm.architecture.observation_keys
+        keys = [entry.key for entry in algorithm.architecture.observations]
         self._monitor = Monitor(collector.num_envs, keys, self._device)
         self._unlearned: TensorDictBase | None = None
         self._saved_step: int | None = None

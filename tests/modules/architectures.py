@@ -3,7 +3,8 @@
 import torch
 from tensordict import TensorDict
 
-from modularl_td3.modules.architecture import Architecture, Entry
+from modularl_td3.modules.architecture import Architecture
+from modularl_td3.modules.entries import Entry
 
 PLAIN = (Entry("observation", (3,)),)
 MIXED = (

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import Env, spaces
-from torchrl.envs import GymEnv, StepCounter
+from torchrl.envs import GymEnv, SerialEnv, StepCounter, TransformedEnv
 
 from modularl_td3.envs.make import make_env
 from modularl_td3.errors import InputError
-from modularl_td3.modules.architecture import Architecture, Entry
+from modularl_td3.modules.architecture import Architecture
+from modularl_td3.modules.entries import Entry
 from tests.modules.architectures import MIXED, continuous
 
 
@@ -65,6 +66,7 @@ def test_one_hot_actions_are_refused():
         ({"hidden_sizes": (64, 0)}, "hidden size is 0"),
         ({"hidden_sizes": (64,), "dense": True}, "two hidden layers"),
         ({"history": -1}, "history is -1"),
+        ({"activation": "rellu"}, "Did you mean 'relu'"),
         ({"history_heads": 3}, "multiple of history_heads"),
         ({"observations": ()}, "no observation"),
         ({"observations": (Entry("history", (1,)),), "history": 2}, "named 'history'"),
@@ -79,3 +81,13 @@ def test_flattens_in_the_order_of_its_keys():
     values = [torch.tensor([[1, 2], [3, 4]]).byte(), torch.tensor(True), torch.tensor([5.0, 6.0])]
     flat = continuous(observations=MIXED).flatten(values, torch.float32)
     assert flat.tolist() == [1, 2, 3, 4, 1, 5, 6]
+
+
+def test_a_lazy_env_need_not_have_started():
+    env = TransformedEnv(SerialEnv(2, lambda: GymEnv("Pendulum-v1")), StepCounter())
+    assert Architecture.from_env(env).observations == (Entry("observation", (3,)),)
+
+
+def test_a_spaces_own_entry_is_observed_whatever_its_name():
+    env = env_with(spaces.Dict(step_count=spaces.Discrete(3)), spaces.Discrete(2))
+    assert Architecture.from_env(TransformedEnv(env)).input_keys == ["step_count"]

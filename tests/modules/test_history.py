@@ -7,7 +7,8 @@ from torch.testing import assert_close
 
 from modularl_td3.envs.make import make_env
 from modularl_td3.errors import InputError
-from modularl_td3.modules.architecture import Architecture, Entry
+from modularl_td3.modules.architecture import Architecture
+from modularl_td3.modules.entries import Entry
 from modularl_td3.modules.history import Block, HistoryEncoder, HistoryWindow
 from modularl_td3.modules.networks import Network, make_categorical_actor
 from tests.device_check import StaysOnDevice

@@ -182,3 +182,13 @@ def test_misuse_is_named():
         make_q_network(continuous())
     with pytest.raises(InputError, match=r"'observation' has shape \[3, 4\]"):
         make_actor(continuous())(torch.zeros(3, 4))
+
+
+@pytest.mark.parametrize(("name", "layer"), [("tanh", torch.nn.Tanh), ("silu", torch.nn.SiLU)])
+def test_layer_norm_comes_between_each_hidden_layer_and_its_activation(name, layer):
+    architecture = continuous(activation=name, layer_norm=True, hidden_sizes=(4, 5))
+    mlp, inputs = make_actor(architecture).module.mlp, torch.randn(7, 3)
+    first, second = mlp.hidden
+    norm = torch.nn.LayerNorm
+    plain = torch.nn.Sequential(first, norm(4), layer(), second, norm(5), layer(), mlp.output)
+    assert torch.equal(mlp(inputs), plain(inputs))
