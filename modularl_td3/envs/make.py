@@ -1,6 +1,7 @@
 """`make_env`: from an id or a function to a batched TorchRL environment."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from torchrl.envs import EnvBase, InitTracker, SerialEnv, TransformedEnv
 
 from modularl_td3 import checks
 from modularl_td3.envs import mujoco
+from modularl_td3.envs.arguments import EnvKwargs, EnvSource, RegisteredTask, naming_unknown, unwrap
 from modularl_td3.envs.classic.cart_pole import CartPole, CartPoleNoVel
 from modularl_td3.envs.classic.mountain_car import MountainCarContinuous
 from modularl_td3.envs.classic.pendulum import Pendulum, PendulumNoVel
@@ -20,8 +22,7 @@ from modularl_td3.envs.gym.vector import adapt_vector_env
 from modularl_td3.envs.tensor_env import TensorEnv
 from modularl_td3.errors import InputError, suggest
 
-EnvSource = str | Callable[..., Any]
-
+LIMIT = "max_episode_steps"
 BACKENDS = ("auto", "gymnasium", "batched")
 CLASSIC_TASKS: dict[str, type[TensorEnv]] = {
     "CartPole-v1": CartPole,
@@ -39,6 +40,7 @@ def make_env(
     device: torch.device | str = "cpu",
     backend: str = "auto",
     seed: int | None = None,
+    env_kwargs: EnvKwargs = None,
 ) -> EnvBase:
     """Build a TorchRL environment of batch size [num_envs] that reports true final observations.
 
@@ -50,13 +52,16 @@ def make_env(
         backend: "batched" is this package's tensor version of a task. "auto" takes it for the
             classic tasks, and for the MuJoCo tasks on CUDA, and otherwise takes "gymnasium".
         seed: Fixes every episode's start. None takes entropy from the system.
+        env_kwargs: Arguments for `gym.make`, the function or the class. Of an id's, a batched task
+            takes only max_episode_steps: with any other, "auto" builds Gymnasium's.
 
     >>> env = make_env("Pendulum-v1", num_envs=4, seed=0)
     >>> env.rollout(10)["next", "reward"].shape
     torch.Size([4, 10, 1])
     """
-    _check_arguments(env, num_envs, backend, seed)
+    _check_arguments(num_envs, backend, seed)
     device = resolve_device(device)
+    env = bind_env(env, env_kwargs)
     built = _build(env, int(num_envs), backend, device=device, gymnasium_device=device)
     if num_envs not in (1, built.batch_size[0]):
         built.close(raise_if_closed=False)
@@ -75,14 +80,16 @@ def make_evaluation_env(
     device: torch.device | str,
     seed: int | None,
     render: bool = False,
+    env_kwargs: EnvKwargs = None,
 ) -> EnvBase:
     """Build the environment that a policy is scored on: Gymnasium's own, on the CPU, if it exists.
 
     Any other is built on `device`. A function that returns a whole batch keeps its size, so read
     the result's `batch_size` and `device`. With `render`, its `frame()` draws environment 0.
     """
-    backend = "gymnasium" if isinstance(env, str) else "auto"
-    _check_arguments(env, num_envs, backend, seed)
+    backend = "auto" if callable(env) else "gymnasium"
+    _check_arguments(num_envs, backend, seed)
+    env = bind_env(env, env_kwargs)
     cpu = torch.device("cpu")
     built = _build(env, num_envs, backend, device=resolve_device(device), gymnasium_device=cpu)
     if render:
@@ -93,6 +100,28 @@ def make_evaluation_env(
             )
         built.enable_frames()
     return _seeded(built, seed)
+
+
+def bind_env(env: EnvSource, env_kwargs: EnvKwargs) -> EnvSource:
+    """Return a source that carries its arguments, to a worker too. They override earlier ones.
+
+    >>> make_env(bind_env("Pendulum-v1", {"max_episode_steps": 3})).rollout(10).shape
+    torch.Size([1, 3])
+    """
+    _check_source(env)
+    given = {} if env_kwargs is None else env_kwargs
+    if not (isinstance(given, Mapping) and all(isinstance(name, str) for name in given)):
+        raise InputError(f"env_kwargs is {given!r}, but must be a dict, such as {{'g': 9.81}}.")
+    if not given:
+        return env
+    if callable(env):
+        if _is_tensor_env(env) and (taken := sorted(given.keys() & {"num_envs", "device"})):
+            raise InputError(f"env_kwargs has {taken[0]!r}. Give it as an argument of its own.")
+        return partial(env, **given)
+    if given.get(LIMIT) not in (None, -1):  # Gymnasium's own limit, and no limit
+        checks.count(LIMIT, given[LIMIT], least=1)
+    task = _registered(env)
+    return RegisteredTask(task.spec, {**task.arguments, **given})
 
 
 def resolve_device(device: torch.device | str) -> torch.device:
@@ -117,12 +146,15 @@ def with_is_init(env: EnvBase) -> EnvBase:
     return env if "is_init" in env.full_observation_spec else TransformedEnv(env, InitTracker())
 
 
-def _check_arguments(env: object, num_envs: object, backend: str, seed: object) -> None:
-    if isinstance(env, EnvBase) or not (isinstance(env, str) or callable(env)):
+def _check_source(env: object) -> None:
+    if isinstance(env, EnvBase) or not (isinstance(env, str | RegisteredTask) or callable(env)):
         raise InputError(
             f"env must be an id or a function that builds an environment, not a "
             f"{type(env).__name__}. Pass something like `lambda: MyEnv()`."
         )
+
+
+def _check_arguments(num_envs: object, backend: str, seed: object) -> None:
     checks.count("num_envs", num_envs, least=1)
     if seed is not None:
         checks.count("seed", seed, least=0)
@@ -147,12 +179,11 @@ def _build(
     device: torch.device,
     gymnasium_device: torch.device,
 ) -> EnvBase:
-    if isinstance(source, str):
-        spec = registry.find(source)
-        on_warp = source in mujoco.TASKS and device.type == "cuda"
-        if backend == "batched" or (backend == "auto" and (source in CLASSIC_TASKS or on_warp)):
-            return _batched_task(spec.id, num_envs, device)
-        source = partial(registry.build, spec)
+    if not callable(source):
+        task = _registered(source)
+        if _takes_batched(task, backend, device):
+            return _batched_task(task, num_envs, device)
+        source = partial(registry.build, task.spec, task.arguments)
 
     first = _call(source, num_envs, device)
     if not isinstance(first, gym.Env | gym.vector.VectorEnv | EnvBase):
@@ -175,23 +206,48 @@ def _build(
     return _accept_torchrl_env(first, device)
 
 
+def _registered(source: str | RegisteredTask) -> RegisteredTask:
+    return RegisteredTask(registry.find(source), {}) if isinstance(source, str) else source
+
+
+def _is_tensor_env(source: Callable[..., Any]) -> bool:
+    target, _ = unwrap(source)
+    return isinstance(target, type) and issubclass(target, TensorEnv)
+
+
 def _call(source: Callable[..., Any], num_envs: int, device: torch.device) -> Any:
     """A TensorEnv subclass, or a partial of one, is told its size and device."""
-    target, given = (source.func, source.keywords) if isinstance(source, partial) else (source, {})
-    if isinstance(target, type) and issubclass(target, TensorEnv):
-        return source(**{"num_envs": num_envs, "device": device, **given})
-    return source()
+    target, given = unwrap(source)
+    told = {"num_envs": num_envs, "device": device} if _is_tensor_env(source) else {}
+    with naming_unknown(given, target, getattr(target, "__name__", "the env function")):
+        return source(**told | given)
 
 
-def _batched_task(env_id: str, num_envs: int, device: torch.device) -> EnvBase:
-    if env_id in CLASSIC_TASKS:
-        return CLASSIC_TASKS[env_id](num_envs, device)
-    if env_id in mujoco.TASKS:
-        return mujoco.make_task(env_id, num_envs=num_envs, device=device)
-    raise InputError(
-        f"backend is 'batched', but {env_id} has no batched version. Use backend 'gymnasium', "
-        f"or one of {', '.join([*CLASSIC_TASKS, *mujoco.TASKS])}."
-    )
+def _takes_batched(task: RegisteredTask, backend: str, device: torch.device) -> bool:
+    name = task.spec.id
+    if backend == "batched" and name not in (*CLASSIC_TASKS, *mujoco.TASKS):
+        raise InputError(
+            f"backend is 'batched', but {name} has no batched version. Use backend 'gymnasium', "
+            f"or one of {', '.join([*CLASSIC_TASKS, *mujoco.TASKS])}."
+        )
+    is_faster = name in CLASSIC_TASKS or (name in mujoco.TASKS and device.type == "cuda")
+    if backend == "gymnasium" or (backend == "auto" and not is_faster):
+        return False
+    beyond = [key for key, value in task.arguments.items() if key != LIMIT or value == -1]
+    fault = f"batched {name} cannot take {', '.join(beyond)} from env_kwargs"
+    if beyond and backend == "batched":
+        raise InputError(f"backend is 'batched', but the {fault}. Use backend 'gymnasium'.")
+    if beyond and device.type != "cpu":
+        warnings.warn(f"The {fault}, so Gymnasium's runs, on the CPU.", stacklevel=1)
+    return not beyond
+
+
+def _batched_task(task: RegisteredTask, num_envs: int, device: torch.device) -> EnvBase:
+    name = task.spec.id
+    build = CLASSIC_TASKS.get(name) or partial(mujoco.make_task, name)
+    env: Any = build(num_envs=num_envs, device=device)
+    env.max_episode_steps = task.arguments.get(LIMIT) or env.max_episode_steps
+    return env
 
 
 def _accept_torchrl_env(env: EnvBase, device: torch.device) -> EnvBase:

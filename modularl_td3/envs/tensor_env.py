@@ -7,6 +7,7 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
+from modularl_td3 import checks
 from modularl_td3.envs.base import BatchedEnv, Observation, Outcome, Snapshot
 from modularl_td3.envs.random import Draws, EpisodeRandom
 from modularl_td3.envs.spaces import leaves
@@ -47,7 +48,13 @@ class TensorEnv(BatchedEnv):
 
     elapsed: Tensor
 
-    def __init__(self, num_envs: int = 1, device: torch.device | str = "cpu") -> None:
+    def __init__(
+        self,
+        num_envs: int = 1,
+        device: torch.device | str = "cpu",
+        *,
+        max_episode_steps: int | None = None,
+    ) -> None:
         for name in ("observation_space", "action_space"):
             if not isinstance(getattr(self, name, None), Space):
                 raise InputError(f"{type(self).__name__} needs a Gymnasium space as its {name}.")
@@ -57,6 +64,8 @@ class TensorEnv(BatchedEnv):
             action_space=self.action_space,
             device=device,
         )
+        if max_episode_steps is not None:
+            self.max_episode_steps = checks.count("max_episode_steps", max_episode_steps, least=1)
         self._leaves = list(leaves(self.observation_space))
         self.register_buffer("elapsed", torch.zeros(num_envs, 1, dtype=torch.int64, device=device))
         self.random = EpisodeRandom(num_envs, device)

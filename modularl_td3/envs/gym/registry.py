@@ -2,11 +2,14 @@
 
 import importlib
 import warnings
+from collections.abc import Mapping
 from types import ModuleType
+from typing import Any
 
 import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from modularl_td3.envs.arguments import naming_unknown
 from modularl_td3.errors import InputError, import_extra, suggest
 
 
@@ -30,20 +33,20 @@ def find(env_id: str) -> EnvSpec:
     return gym.registry[name]
 
 
-def build(spec: EnvSpec) -> gym.Env:
+def build(spec: EnvSpec, arguments: Mapping[str, Any]) -> gym.Env:
     if str(spec.entry_point).startswith("gymnasium.envs.mujoco"):
-        return _make_mujoco(spec)
-    return _make(spec)
+        return _make_mujoco(spec, arguments)
+    return _make(spec, arguments)
 
 
-def _make_mujoco(spec: EnvSpec) -> gym.Env:
+def _make_mujoco(spec: EnvSpec, arguments: Mapping[str, Any]) -> gym.Env:
     """MuJoCo would print a notice about half_cheetah.xml, and write it to ./MUJOCO_LOG.TXT."""
     mujoco = import_extra("mujoco", extra="mujoco", purpose=spec.id)
     handler = mujoco.get_mju_user_warning()
     notices: list[str] = []
     mujoco.set_mju_user_warning(notices.append)
     try:
-        return _make(spec)
+        return _make(spec, arguments)
     finally:
         mujoco.set_mju_user_warning(handler)
         for notice in notices:
@@ -51,14 +54,22 @@ def _make_mujoco(spec: EnvSpec) -> gym.Env:
                 warnings.warn(f"MuJoCo: {notice}", stacklevel=1)
 
 
-def _make(spec: EnvSpec) -> gym.Env:
-    source = getattr(spec.entry_point, "__module__", None) or str(spec.entry_point)
+def _make(spec: EnvSpec, arguments: Mapping[str, Any]) -> gym.Env:
+    entry = spec.entry_point
+    source = getattr(entry, "__module__", None) or str(entry)
     try:
-        return gym.make(spec, disable_env_checker=True)
-    except (ImportError, gym.error.DependencyNotInstalled) as error:
-        if not source.startswith("gymnasium."):
-            raise  # the user's own code, which deserves its traceback
-        raise InputError(f"Gymnasium cannot build {spec.id}: {error}") from error
+        creator = load_env_creator(entry) if isinstance(entry, str) else entry
+        with naming_unknown(arguments, creator, spec.id):
+            return gym.make(spec, **{"disable_env_checker": True, **arguments})
+    except InputError:
+        raise
+    except Exception as error:
+        # A fault of the user's own code deserves its traceback.
+        is_missing = isinstance(error, ImportError | gym.error.DependencyNotInstalled)
+        if not (source.startswith("gymnasium.") and (is_missing or arguments)):
+            raise
+        given = f" with env_kwargs {dict(arguments)}" if arguments else ""
+        raise InputError(f"Gymnasium cannot build {spec.id}{given}: {error}") from error
 
 
 def _import(module: str, env_id: str) -> ModuleType:

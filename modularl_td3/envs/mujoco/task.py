@@ -22,7 +22,7 @@ class MujocoTask(BatchedEnv):
     frame_skip: ClassVar[int]
     observation_size: ClassVar[int]
     reset_noise: ClassVar[float]
-    max_episode_steps: ClassVar[int] = 1000
+    max_episode_steps: int = 1000
     body_quantities: ClassVar[bool] = False  # whether the task reads more than qpos and qvel
     # Room per world. A floor contact takes 4 constraint rows, and a joint at its limit takes 1.
     max_contacts: ClassVar[int] = 10
