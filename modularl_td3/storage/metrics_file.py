@@ -1,6 +1,7 @@
 """A run's metrics as CSV: a header, then one row of numbers for each logged step."""
 
 import csv
+import io
 import math
 from collections.abc import Iterable, Mapping
 from numbers import Integral
@@ -16,7 +17,7 @@ Row = dict[str, str]
 
 
 class MetricsFile:
-    """Starts a metrics file, or continues one and keeps the columns that it already has.
+    """Starts a metrics file, or continues one. `columns` come first, and others as they appear.
 
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -27,28 +28,31 @@ class MetricsFile:
     [nan, -1.5]
     """
 
-    def __init__(self, path: str | Path, columns: Iterable[str]) -> None:
+    def __init__(self, path: str | Path, columns: Iterable[str] = ()) -> None:
         self.path = Path(path)
         existing, rows = _read(self.path) if self.path.exists() else ([], [])
-        self.columns = list(dict.fromkeys(["step", *existing, *columns]))
-        self._replace(rows)
+        self._replace(list(dict.fromkeys(["step", *existing, *columns])), rows)
 
     def append(self, row: Mapping[str, SupportsFloat | None]) -> None:
         """Write a row through to the file. Missing values are left blank."""
-        if row.get("step") is None or not set(row) <= set(self.columns):
-            raise ValueError(f"A row needs a step and columns among {self.columns}, not {row}.")
+        if row.get("step") is None:
+            raise ValueError(f"A row needs a step, but is {row}.")
+        if new := [column for column in row if column not in self.columns]:
+            _, rows = _read(self.path)
+            self._replace([*self.columns, *new], rows)
         with writing(self.path), self.path.open("ab") as file:
             file.write(_line(_cell(row.get(column)) for column in self.columns))
 
     def rewind(self, step: int) -> None:
         """Drop what was logged after `step`, which a resumed run is about to log again."""
         _, rows = _read(self.path)
-        self._replace(row for row in rows if float(row["step"]) <= step)
+        self._replace(self.columns, (row for row in rows if float(row["step"]) <= step))
 
-    def _replace(self, rows: Iterable[Row]) -> None:
+    def _replace(self, columns: list[str], rows: Iterable[Row]) -> None:
         with atomic_write(self.path) as file:
-            file.write(_line(self.columns))
-            file.writelines(_line(row.get(column, "") for column in self.columns) for row in rows)
+            file.write(_line(columns))
+            file.writelines(_line(row.get(column, "") for column in columns) for row in rows)
+        self.columns = columns
 
 
 def read_metrics(path: str | Path) -> dict[str, np.ndarray]:
@@ -63,10 +67,10 @@ def _read(path: Path) -> tuple[list[str], list[Row]]:
     except OSError as error:
         raise InputError(f"{path} cannot be read ({error.strerror}). Check the path.") from error
     # A last line without its newline was torn by a kill, and may end in half a number.
-    lines = csv.reader(text.split("\n")[:-1])
+    lines = csv.reader(io.StringIO(text[: text.rfind("\n") + 1]))
     columns = next(lines, ["step"])
     if "step" not in columns:
-        raise InputError(f"{path} has no 'step' column in line 1. Mend that line or move the file.")
+        raise InputError(f"{path} has no 'step' column in line 1. Fix that line or move the file.")
     try:
         return columns, [_row(columns, cells) for cells in lines if cells]
     except (ValueError, csv.Error) as error:
@@ -90,4 +94,6 @@ def _cell(value: SupportsFloat | None) -> str:
 
 
 def _line(cells: Iterable[str]) -> bytes:
-    return f"{','.join(cells)}\n".encode()
+    line = io.StringIO()
+    csv.writer(line, lineterminator="\n").writerow(cells)
+    return line.getvalue().encode()

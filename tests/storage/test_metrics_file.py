@@ -50,10 +50,25 @@ def test_a_full_disk_is_recovered_from(metrics):
     assert metrics.path.read_text() == TEXT
 
 
-@pytest.mark.parametrize("row", [{"step": 300, "loss": 1.0}, {"loss_actor": 1.0}])
-def test_no_value_is_dropped_silently(metrics, row):
-    with pytest.raises(ValueError, match="needs a step and columns among"):
-        metrics.append(row)
+def test_a_column_appears_with_its_first_value(metrics):
+    metrics.append({"step": 300, "bc": 2.0})
+    metrics.append({"step": 400, "loss_actor": 1.0})
+    expected = "step,loss_actor,eval_return,bc\n100,0.5,,\n200,,-1.25,\n300,,,2.0\n400,1.0,,\n"
+    assert metrics.path.read_text() == expected
+
+
+@pytest.mark.parametrize("name", ["a,b", 'say "q"', '"', "two\nlines", " padded ", "λ/é"])
+def test_any_name_stays_one_column(metrics, name):
+    metrics.append({"step": 300, name: 2.0})
+    MetricsFile(metrics.path).append({"step": 400, name: 3.0})
+    columns = read_metrics(metrics.path)
+    assert list(columns) == [*COLUMNS, name]
+    assert columns[name][2:].tolist() == [2, 3]
+
+
+def test_a_row_needs_its_step(metrics):
+    with pytest.raises(ValueError, match="needs a step"):
+        metrics.append({"loss_actor": 1.0})
 
 
 def test_a_file_saved_by_a_spreadsheet_reads(metrics):
