@@ -1,86 +1,134 @@
 """Trained networks as policies to evaluate, save and load."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
-from tensordict.nn import TensorDictModule, TensorDictSequential
+from tensordict import NestedKey, TensorDict
+from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequential
 from torch import Tensor, nn
+from torchrl.envs import ExplorationType, set_exploration_type
 
-from modularl_td3.errors import InputError, suggest
+from modularl_td3.errors import InputError
 from modularl_td3.modules import networks
 from modularl_td3.modules.architecture import Architecture
+from modularl_td3.modules.entries import Entry
 from modularl_td3.modules.history import HistoryWindow
 from modularl_td3.policies.policy_file import read_policy, write_policy
+from modularl_td3.settings.import_names import name_of
 from modularl_td3.storage.folder import RunFolder
 
-KINDS = {
+ActorFactory = Callable[[Architecture], TensorDictModuleBase]
+Weights = Mapping[str, Tensor]
+
+# The only functions that a file can ask for. Any other is "custom", and the caller passes it.
+KINDS: dict[str, ActorFactory] = {
     "actor": networks.make_actor,
     "q_network": networks.make_q_network,
     "categorical_actor": networks.make_categorical_actor,
 }
 
-Weights = Mapping[str, Tensor]
 
-
-def load_policy(path: str | Path) -> TensorDictModule:
+def load_policy(path: str | Path, *, actor: ActorFactory | None = None) -> TensorDictModule:
     """Load the deterministic policy of a run folder or a policy file, on the CPU.
 
     It writes "action" into a TensorDict of any batch size. A policy with a history keeps its
     window itself, and also reads "is_init".
 
+    Args:
+        actor: The function that the run was given as `actor`, if any. Loading imports no code.
+
     >>> policy = load_policy("runs/Pendulum-v1-td3-seed0")  # doctest: +SKIP
     >>> make_env("Pendulum-v1").rollout(200, policy)  # doctest: +SKIP
     """
-    return evaluation_policy(*read_saved(path))
+    return evaluation_policy(*read_saved(path, actor))
 
 
 def save_policy(
-    path: str | Path, kind: str, architecture: Architecture, network: nn.Module, **about: float
+    path: str | Path,
+    actor: ActorFactory,
+    architecture: Architecture,
+    network: nn.Module,
+    **about: float,
 ) -> None:
-    """Save a network that `KINDS[kind]` built from `architecture`."""
-    _check_kind(kind)
-    description = {"kind": kind, "architecture": architecture.to_json(), **about}
+    """Save the network that `actor(architecture)` built."""
+    kind = next((kind for kind, built_in in KINDS.items() if built_in is actor), "custom")
+    named = {"actor": _name(actor)} if kind == "custom" else {}
+    description = {"kind": kind, **named, "architecture": architecture.to_json(), **about}
     write_policy(path, description, network.state_dict())
 
 
-def read_saved(path: str | Path) -> tuple[str, Architecture, Weights]:
+def read_saved(
+    path: str | Path, actor: ActorFactory | None
+) -> tuple[ActorFactory, Architecture, Weights]:
     path = Path(path).expanduser()
     description, weights = read_policy(RunFolder(path).policy if path.is_dir() else path)
-    return description["kind"], Architecture.from_json(description["architecture"]), weights
+    actor = KINDS.get(description["kind"]) if actor is None else actor
+    if actor is None:
+        raise InputError(
+            f"The network of {path} was built by {description['actor']}, and loading a policy "
+            "never imports code. Pass that function as actor=, or use an exported policy."
+        )
+    return actor, Architecture.from_json(description["architecture"]), weights
 
 
-def evaluation_policy(kind: str, architecture: Architecture, weights: Weights) -> TensorDictModule:
-    """Build a deterministic copy on the CPU, from the `state_dict` of a network of that kind."""
-    decide = decision(kind, architecture, weights)
-    policy = TensorDictModule(decide, architecture.input_keys, ["action"])
+def evaluation_policy(
+    actor: ActorFactory, architecture: Architecture, weights: Weights
+) -> TensorDictModule:
+    """Build a deterministic copy on the CPU, from the `state_dict` of `actor(architecture)`."""
+    policy = decision(actor, architecture, weights)
     if architecture.history:
-        policy = TensorDictSequential(HistoryWindow(architecture), policy)
+        policy = TensorDictSequential(HistoryWindow(architecture.without_critic()), policy)
     return policy.eval()
 
 
-def decision(kind: str, architecture: Architecture, weights: Weights) -> nn.Module:
-    """Build the plain module from the tensors of `architecture.input_keys` to the action."""
-    _check_kind(kind)
+def decision(actor: ActorFactory, architecture: Architecture, weights: Weights) -> TensorDictModule:
+    """Build the policy without its window. It writes "action", and a recurrent one its state."""
+    if not callable(actor) or isinstance(actor, nn.Module):
+        raise InputError(
+            f"actor is a {type(actor).__name__}, but must be the function that builds the network "
+            "from an Architecture."
+        )
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-        wrapped = KINDS[kind](architecture)
+        network = actor(architecture)
+    if "action" not in getattr(network, "out_keys", ()):
+        raise InputError(
+            f"{_name(actor)} returned a {type(network).__name__}, but must return a TensorDict "
+            "module that writes 'action'."
+        )
     try:
-        wrapped.load_state_dict(weights)
+        network.load_state_dict(weights)
     except RuntimeError as error:
-        raise InputError(f"the weights are not those of this {kind}. {error}") from error
-    (network,) = (part for part in wrapped.modules() if isinstance(part, networks.Network))
-    return (network if kind == "actor" else Greedy(network)).requires_grad_(False).eval()
+        raise InputError(f"the weights are not those of {_name(actor)}. {error}") from error
+    if not (type(network) is TensorDictModule and network.out_keys == ["action"]):
+        decide = Deterministic(network, architecture)
+        network = TensorDictModule(decide, decide.in_keys, decide.out_keys)
+    return network.requires_grad_(False).eval()
 
 
-class Greedy(nn.Module):
-    def __init__(self, scores: nn.Module) -> None:
+class Deterministic(nn.Module):
+    """Any TensorDict actor as a function of tensors, without exploration or by-products."""
+
+    def __init__(self, network: TensorDictModuleBase, architecture: Architecture) -> None:
         super().__init__()
-        self.scores = scores
+        self.network = network
+        self.in_keys: list[NestedKey] = list(network.in_keys)
+        state = [key for key in network.out_keys if isinstance(key, tuple) and key[0] == "next"]
+        self.out_keys: list[NestedKey] = ["action", *state]
+        windows = [Entry(key, side.window_shape) for key, side in architecture.windows.items()]
+        self.entries = [e for e in (*architecture.observations, *windows) if e.key in self.in_keys]
 
-    def forward(self, *inputs: Tensor) -> Tensor:
-        return self.scores(*inputs).argmax(dim=-1)
+    def forward(self, *inputs: Tensor | None) -> tuple[Tensor, ...]:
+        pairs = zip(self.in_keys, inputs, strict=True)
+        given = {key: value for key, value in pairs if value is not None}
+        batch = torch.Size()
+        for entry in self.entries:
+            value = entry.check(given.get(entry.key))
+            batch = value.shape[: value.ndim - len(entry.shape)]
+        with set_exploration_type(ExplorationType.DETERMINISTIC):
+            outputs = self.network(TensorDict(given, batch_size=batch))
+        return tuple(outputs[key] for key in self.out_keys)
 
 
-def _check_kind(kind: str) -> None:
-    if kind not in KINDS:
-        raise InputError(f"{kind!r} is not a kind of policy. {suggest(kind, KINDS)}")
+def _name(actor: ActorFactory) -> str:
+    return name_of(actor).removesuffix("()")

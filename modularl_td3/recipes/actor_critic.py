@@ -42,7 +42,7 @@ def build(settings: ActorCriticSettings, task: Task) -> OffPolicy:
         compile=settings.compile,
     )
     return OffPolicy(
-        "actor",
+        make_actor,
         task.architecture,
         actor,
         learner,

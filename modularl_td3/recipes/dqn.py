@@ -29,7 +29,7 @@ def build(settings: DQN, task: Task) -> OffPolicy:
         decay_steps=settings.epsilon_decay_steps,
     )
     return OffPolicy(
-        "q_network",
+        make_q_network,
         task.architecture,
         network,
         learner,

@@ -30,4 +30,4 @@ def build(settings: PPOTransformer, task: Task) -> OnPolicy:
         batch_size=settings.batch_size,
         compile=settings.compile,
     )
-    return OnPolicy("categorical_actor", task.architecture, actor, learner)
+    return OnPolicy(make_categorical_actor, task.architecture, actor, learner)

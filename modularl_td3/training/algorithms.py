@@ -16,21 +16,22 @@ from modularl_td3.learners.pruning import ActorPruner
 from modularl_td3.modules.architecture import Architecture
 from modularl_td3.modules.exploration import RandomWarmup
 from modularl_td3.modules.history import HistoryWindow
+from modularl_td3.policies.loading import ActorFactory
 from modularl_td3.replay.memories import Memories
 
 
 class Algorithm(ABC):
-    """A learner, the network of some `kind` that it trains, and the policy that collects for it."""
+    """A learner, the network that `actor` built for it to train, and the policy that collects."""
 
     def __init__(
         self,
-        kind: str,
+        actor: ActorFactory,
         architecture: Architecture,
         network: nn.Module,
         learner: Learner,
         exploration: Sequence[nn.Module] = (),
     ) -> None:
-        self.kind, self.architecture, self.network = kind, architecture, network
+        self.actor, self.architecture, self.network = actor, architecture, network
         self.learner = learner
         self._windows = [HistoryWindow(architecture)] if architecture.history else []
         self.acting_policy = TensorDictSequential(*self._windows, network, *exploration)
@@ -81,7 +82,7 @@ class OffPolicy(Algorithm):
 
     def __init__(
         self,
-        kind: str,
+        actor: ActorFactory,
         architecture: Architecture,
         network: nn.Module,
         learner: ReplayLearner,
@@ -93,7 +94,7 @@ class OffPolicy(Algorithm):
         pruner: ActorPruner | None = None,
     ) -> None:
         warmup = RandomWarmup(action_spec, steps=warmup_steps)
-        super().__init__(kind, architecture, network, learner, [noise, warmup])
+        super().__init__(actor, architecture, network, learner, [noise, warmup])
         self.memories = memories
         self.warmup_steps = warmup_steps
         self._pruner = pruner

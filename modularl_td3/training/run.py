@@ -41,7 +41,7 @@ class Run:
         """A copy of the current policy, without exploration, on the run's device."""
         algorithm = self._algorithm
         weights = algorithm.network.state_dict()
-        return evaluation_policy(algorithm.kind, algorithm.architecture, weights).to(self._device)
+        return evaluation_policy(algorithm.actor, algorithm.architecture, weights).to(self._device)
 
     def evaluate(self, episodes: int = 10, *, seed: int | None = None) -> Tensor:
         """Return one return per episode. Without a seed, the episodes are the same every time."""

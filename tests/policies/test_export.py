@@ -14,13 +14,24 @@ from tests.modules.architectures import (
     random_inputs,
     random_observations,
 )
+from tests.policies import actors
 
 CASES = [
-    ("actor", continuous(history=3, history_layers=2, normalize=True), ["observation", "history"]),
     (
-        "q_network",
+        KINDS["actor"],
+        continuous(history=3, history_layers=2, normalize=True),
+        ["observation", "history"],
+    ),
+    (
+        KINDS["q_network"],
         discrete(observations=MIXED, normalize=True, dense=True),
         ["camera.pixels", "switch", "position"],
+    ),
+    (actors.sequential, continuous(observations=MIXED, actor_keys=["camera"]), ["camera.pixels"]),
+    (
+        actors.probabilistic,
+        continuous(observations=MIXED, actor_keys=["position"], history=2),
+        ["position", "history"],
     ),
 ]
 
@@ -53,10 +64,10 @@ for stem, names, window_shape, episodes in torch.load(sys.argv[1]):
 """
 
 
-def saved_policy(path, kind, architecture):
-    network = KINDS[kind](architecture)
+def saved_policy(path, actor, architecture):
+    network = actor(architecture)
     network(random_inputs(architecture, 20))  # gives the normaliser statistics
-    save_policy(path, kind, architecture, network)
+    save_policy(path, actor, architecture, network)
     return path
 
 
@@ -69,12 +80,15 @@ def play(policy, architecture, batch):
 
 def test_both_formats_act_alike_without_this_package(tmp_path, capfd, caplog, recwarn):
     cases = []
-    for kind, architecture, names in CASES:
-        stem = str(tmp_path / kind)
-        path = saved_policy(f"{stem}.td3", kind, architecture)
-        export(path, f"{stem}.pt2")
-        export(path, f"{stem}.onnx")
-        episodes = [list(play(load_policy(path), architecture, batch)) for batch in (1, 7)]
+    for index, (actor, architecture, names) in enumerate(CASES):
+        stem = str(tmp_path / str(index))
+        path = saved_policy(f"{stem}.td3", actor, architecture)
+        own = None if actor in KINDS.values() else actor
+        export(path, f"{stem}.pt2", actor=own)
+        export(path, f"{stem}.onnx", actor=own)
+        episodes = [
+            list(play(load_policy(path, actor=own), architecture, batch)) for batch in (1, 7)
+        ]
         window_shape = architecture.window_shape if architecture.history else ()
         cases.append((stem, names, window_shape, episodes))
     logged = [record for record in caplog.records if record.levelname != "DEBUG"]
@@ -82,11 +96,11 @@ def test_both_formats_act_alike_without_this_package(tmp_path, capfd, caplog, re
     torch.save(cases, tmp_path / "cases.pt")
     command = [sys.executable, "-c", CONSUMER, tmp_path / "cases.pt"]
     result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
-    assert result.stdout.count("agreed") == 40, result.stderr
+    assert result.stdout.count("agreed") == 80, result.stderr
 
 
 def test_an_export_that_cannot_be_made_says_why_and_leaves_no_file(tmp_path, monkeypatch):
-    path = saved_policy(tmp_path / "policy.td3", "actor", continuous())
+    path = saved_policy(tmp_path / "policy.td3", KINDS["actor"], continuous())
     with pytest.raises(InputError, match=r"\.pt2 or \.onnx"):
         export(tmp_path, tmp_path / "policy.pt")
     with pytest.raises(RunError, match="cannot be written"):

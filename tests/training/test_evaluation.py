@@ -65,7 +65,7 @@ def test_many_episodes_take_equal_rounds():
 def test_agrees_with_a_gymnasium_loop_and_leaves_the_policy_be():
     architecture = Architecture.from_env(make_env("CartPole-v1"), hidden_sizes=(16,), history=3)
     weights = KINDS["q_network"](architecture).state_dict()
-    policy = evaluation_policy("q_network", architecture, weights)
+    policy = evaluation_policy(KINDS["q_network"], architecture, weights)
     expected = []
     for seed in (7, 8, 9):
         env = gym.make("CartPole-v1")
