@@ -3,19 +3,26 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from modularl_td3.capture.guard import Guard
+from modularl_td3.capture.guard import Guard, surroundings
 from modularl_td3.capture.program import Program, build_program, summary
 from modularl_td3.capture.recorder import as_if_compiling, record
 from modularl_td3.capture.threads import alone, capturing, stepping
-from modularl_td3.capture.trace import trace
+from modularl_td3.capture.trace import Trace, trace
 
 Value = Tensor | dict[Any, Tensor]
 
 MOST_VARIANTS = 16  # of shapes and settings; beyond this, compiling costs more than it saves
+
+
+class Variant(NamedTuple):
+    guard: Guard
+    graph: tuple  # equal for two traces that do the same to the same memory
+    held: tuple  # so that nothing else gets the addresses in `graph`
+    run: Callable[..., Any]
 
 
 class Captured:
@@ -24,9 +31,17 @@ class Captured:
     Arguments are tensors or flat dicts of tensors, and stay unchanged. The result is None, a tensor
     or such a dict, and carries no gradient. `step` may change the tensors it closes over in place.
 
-    Python numbers are baked into the graph. It is captured anew for arguments of another shape, and
-    when a module in `watch` gets another tensor, submodule, hook or scalar attribute. A step that a
-    graph cannot repeat runs eagerly, after a warning that says why.
+    Python values are baked into the graph. It is captured anew for arguments of another shape,
+    under another default dtype, autocast, gradient mode or interaction type, and when something in
+    `watch` changes: an attribute, tensor, submodule or hook, however deep in containers, closures
+    and plain objects. A step that a graph cannot repeat runs eagerly, after a warning that says
+    why.
+
+    `watch` takes any objects. Not watched are: the attributes that a class or an object names in
+    its `unwatched_attributes`, a tuple of strings; lists that turn out to be logs; schedulers, and
+    optimisers that the step does not use; the contents of containers above 1000 entries and of
+    arrays above 64 KiB; globals and class attributes; and, unless `watch` names them, the insides
+    of installed libraries' plain objects and of plain objects that a function is bound to.
 
     While it is captured, `step` finds `torch.compiler.is_compiling()` true and the distributions'
     argument validation off, and the steps of other threads wait.
@@ -37,7 +52,7 @@ class Captured:
         step: Callable[..., Any],
         *,
         name: str,
-        watch: Iterable[nn.Module] = (),
+        watch: Iterable[object] = (),
         enabled: bool = True,
     ) -> None:
         self.step = step
@@ -45,9 +60,11 @@ class Captured:
         self.watch = list(watch)
         self.enabled = enabled
         self._guard: Guard | None = None
-        self._variants: dict[tuple, tuple[Guard, Callable[..., Any]]] = {}
+        self._variants: dict[tuple, Variant] = {}
         self._current: dict[tuple, Callable[..., Any]] = {}  # the variants of `_guard`
-        self._just_allocated = False
+        self._logs: set[str] = set()  # paths, as the guard has them
+        self._idle_optimizers: set[str] = set()
+        self._unsettled = False  # whether the last rehearsal changed what is watched
         self._repeating = False
         self._repeated: Callable[..., Any] | None = None
 
@@ -71,16 +88,6 @@ class Captured:
                 self._repeated = run
             return run(arguments)
 
-    def _find(self, arguments: tuple[Value, ...]) -> Callable[..., Any] | None:
-        if self._guard is None or not self._guard.holds():
-            self._guard, self._current = Guard(self.watch), {}
-        signature = tuple(map(_signature, arguments))
-        if signature not in self._current:
-            if (self._guard.key, signature) not in self._variants:
-                return None
-            self._current[signature] = self._variants[self._guard.key, signature][1]
-        return self._current[signature]
-
     @contextmanager
     def repeating(self) -> Iterator[None]:
         """Check only the block's first call. The rest must have its shapes and its modules."""
@@ -94,59 +101,121 @@ class Captured:
         """A copy has other tensors, so it starts without graphs."""
         return vars(Captured(self.step, name=self.name, watch=self.watch, enabled=self.enabled))
 
+    def _find(self, arguments: tuple[Value, ...]) -> Callable[..., Any] | None:
+        if self._guard is None or not self._guard.holds():
+            self._guard, self._current = Guard(self.watch, self._logs | self._idle_optimizers), {}
+        signature = _signatures(arguments)
+        run = self._current.get(signature)
+        if run is None:
+            variant = self._variants.get((self._guard.key, signature))
+            if variant is not None and variant.guard.arrays_hold():  # a graph may share theirs
+                run = self._current[signature] = variant.run
+        return run
+
     def _capture(self, arguments: tuple[Value, ...]) -> Any:
-        before, signature = Guard(self.watch), tuple(map(_signature, arguments))
+        before = Guard(self.watch, self._logs)
         if any(tensor.is_meta for tensor in (*_flatten(arguments), *before.tensors)):
             return self.step(*arguments)
+        refusal = None
         try:
             with as_if_compiling(), record() as rehearsal:
                 result = self.step(*arguments)
         except Exception as error:
             refusal = summary(error)
-        else:
-            refusal = None
         if refusal is not None:
             before.restore()
             with record():  # a fault of the step's own is raised here, in its usual words
                 result = self.step(*arguments)
             self._give_up(f"it fails while torch.compiler.is_compiling() is true ({refusal})")
             return result
-        guard = Guard(self.watch)
-        allocated = guard.tensor_key != before.tensor_key
 
+        after = Guard(self.watch, self._logs)
+        logs = after.appended(before)
+        self._logs |= logs
+        changes = [path for path in after.changes(before) if not _within(path, logs)]
         obstacle = rehearsal.obstacle
-        if allocated and self._just_allocated:
-            obstacle = "it replaces a module's tensor on every call (change the tensor in place)"
+        if changes and self._unsettled:
+            obstacle = _changing(changes[0])
         elif len(self._variants) >= MOST_VARIANTS:
-            obstacle = "its shapes or attributes keep changing (keep changing numbers in tensors)"
-        self._just_allocated = allocated
+            obstacle = self._too_many_variants()
+        self._unsettled = bool(changes)
         if obstacle is not None:
             self._give_up(obstacle)
-        if obstacle is not None or allocated:  # new state cannot be undone, so this call stands
+        # New state cannot be undone, so this call stands, and the next one is captured.
+        if obstacle is not None or changes or len(after.tensors) != len(before.tensors):
             return result
 
         rehearsal.undo()
+        self._idle_optimizers = {
+            path
+            for path, optimizer in after.optimizers.items()
+            if not any(rehearsal.wrote(w) for g in optimizer.param_groups for w in g["params"])
+        }
+        before = Guard(self.watch, self._logs | self._idle_optimizers)
         try:
             traced = trace(
                 lambda *tensors: _flatten([self.step(*_unflatten(arguments, tensors))]),
                 _flatten(arguments),
             )
-            if Guard(self.watch).key != guard.key:
-                obstacle = "it changes a module's Python attribute on every call (use a buffer)"
+            if changes := Guard(self.watch, self._logs | self._idle_optimizers).changes(before):
+                obstacle = _changing(changes[0])
         except Exception as error:  # the rehearsal ran, so the fault lies with tracing
             obstacle = f"tracing it failed ({summary(error)})"
         if obstacle is not None:
             before.restore()
             self._give_up(obstacle)
             return self.step(*arguments)
+        return self._add_variant(before, traced, arguments, result)(arguments)
 
-        run = _with_structure(build_program(traced, self.name), traced.used, result)
-        self._variants[guard.key, signature] = (guard, run)
-        return run(arguments)
+    def _add_variant(
+        self, guard: Guard, traced: Trace, arguments: tuple[Value, ...], result: Value | None
+    ) -> Callable[..., Any]:
+        generators = traced.graph.graph.find_nodes(op="get_attr")
+        graph = (
+            traced.graph.code,
+            [id(getattr(traced.graph, node.target)) for node in generators],
+            traced.used,
+            tuple(map(_signature, arguments)),
+            list(result) if isinstance(result, dict) else None,
+            [(t.data_ptr(), t.shape, t.stride(), t.dtype) for t in traced.state],
+        )
+        twin = next((v for v in reversed(self._variants.values()) if v.graph == graph), None)
+        if twin is None:
+            run = _with_structure(build_program(traced, self.name), traced.used, result)
+        else:
+            run = twin.run
+            self._logs |= guard.appended(twin.guard)  # they grew, and the step did not care
+        self._guard = guard = Guard(self.watch, self._logs | self._idle_optimizers)
+        self._current = {}
+        held = (traced.graph, traced.state)
+        self._variants[guard.key, _signatures(arguments)] = Variant(guard, graph, held, run)
+        return run
+
+    def _too_many_variants(self) -> str:
+        now = Guard(self.watch, self._logs | self._idle_optimizers)
+        changes = now.changes(next(reversed(self._variants.values())).guard)
+        if not changes:
+            return "its arguments' shapes keep changing (use batches of one size)"
+        return (
+            f"attributes such as {changes[0]} keep changing (keep changing numbers in tensors, and "
+            "name attributes that the step does not read in their owner's `unwatched_attributes`)"
+        )
 
     def _give_up(self, obstacle: str) -> None:
         self.enabled = False
         warnings.warn(f"The {self.name} runs eagerly, which is slower: {obstacle}.", stacklevel=4)
+
+
+def _changing(path: str) -> str:
+    return f"it changes {path} on every call (keep it in a buffer, and change that in place)"
+
+
+def _within(path: str, containers: set[str]) -> bool:
+    return any(path == other or path.startswith(f"{other}[") for other in containers)
+
+
+def _signatures(arguments: tuple[Value, ...]) -> tuple:
+    return (surroundings(), *map(_signature, arguments))
 
 
 def _signature(value: Value) -> tuple:

@@ -112,9 +112,11 @@ def as_if_compiling() -> Iterator[None]:
     compiling, validating = torch.compiler._is_compiling_flag, Distribution._validate_args
     torch.compiler._is_compiling_flag = InThisThread(True, elsewhere=compiling)  # type: ignore
     Distribution._validate_args = InThisThread(False, elsewhere=validating)  # type: ignore
+    torch.clear_autocast_cache()  # a cached cast of a weight would be taken for a constant
     try:
         yield
     finally:
+        torch.clear_autocast_cache()
         torch.compiler._is_compiling_flag, Distribution._validate_args = compiling, validating
 
 
