@@ -3,6 +3,7 @@
 import itertools
 import math
 import textwrap
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -47,7 +48,7 @@ def learning_curves(groups: list[Group]) -> Figure:
                 _draw_group(panel, group, *look[group.label])
         panel.set_title(env, parse_math=False)
         panel.set_ylabel("return")
-        panel.legend(loc="upper left", bbox_to_anchor=(0, -0.16), frameon=False, fontsize="small")
+        _legend(panel, loc="upper left", bbox_to_anchor=(0, -0.16))
     return figure
 
 
@@ -65,12 +66,12 @@ def diagnostics(run: RunRecord, title: str) -> Figure:
             steps, values = run.series(column)
             marker = "." if len(steps) < 30 else ""
             panel.plot(steps, values, label=column, marker=marker, linewidth=1.2)
-        panel.set_title(name)
+        panel.set_title(name, parse_math=False)
         panel.set_xlim(0, 1.02 * max(run.last_step, 1))
         if name in SHARES:
             panel.set_ylim(-0.02, 1.02)
         if shown != [name]:
-            panel.legend(frameon=False, fontsize="small")
+            _legend(panel)
         lowest, highest = np.percentile(run.series(shown[0])[1], [0, 100])
         if name.startswith("loss") and 0 < 100 * lowest < highest:
             panel.set_yscale("log")
@@ -119,6 +120,15 @@ def _draw_group(panel: Axes, group: Group, line_style: str, color: str) -> None:
         label=textwrap.fill(label, 70),
     )
     panel.fill_between(steps, low, high, color=color, alpha=0.2, linewidth=0)
+
+
+def _legend(panel: Axes, **place: Any) -> None:
+    """Labels stay as typed: Matplotlib would read $ as mathematics and hide what starts with _."""
+    legend = panel.legend(
+        panel.lines, [""] * len(panel.lines), frameon=False, fontsize="small", **place
+    )
+    for text, line in zip(legend.get_texts(), panel.lines, strict=True):
+        text.set(text=line.get_label(), parse_math=False)
 
 
 def _grid(count: int, width: float, height: float) -> tuple[Figure, list[Axes]]:

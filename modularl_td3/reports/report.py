@@ -108,6 +108,8 @@ def _notes(groups: list[Group]) -> Iterator[str]:
     for group in groups:
         if "<lambda>" in group.env and len(group.runs) > 1:
             yield f"Runs on {group.env} are pooled, though their lambdas may build other tasks."
+        if "<lambda>" in group.label and len(group.runs) > 1:
+            yield f"Runs of {group.label} are pooled, though their lambdas may build other parts."
         for repeats in group.by_seed():
             if len(repeats) > 1:
                 paths = ", ".join(str(run.path) for run in repeats)

@@ -20,6 +20,10 @@ INCIDENTAL_SETTINGS = frozenset(
     {"seed", "eval_every", "eval_episodes", "checkpoint_every", "log_every", "logger"}
     | {"compile", "threads", "ray_address"}
 )
+# Settings that older runs lack, with the values that those runs were trained with.
+IMPLIED_SETTINGS = {"activation": "relu", "layer_norm": False}
+# A user's own parts. A label always shows them, since its recipe's name would mislead otherwise.
+OWN_PARTS = ("actor", "critic", "loss", "env_kwargs")
 
 
 @dataclass(frozen=True)
@@ -104,7 +108,7 @@ def group_runs(runs: Iterable[RunRecord]) -> list[Group]:
     experiments: list[dict[str, Any]] = []
     members = defaultdict(list)
     for run in runs:
-        experiment = {k: v for k, v in run.settings.items() if k not in INCIDENTAL_SETTINGS}
+        experiment = _experiment(run.settings)
         if experiment not in experiments:
             experiments.append(experiment)
         members[experiments.index(experiment)].append(run)
@@ -115,6 +119,14 @@ def group_runs(runs: Iterable[RunRecord]) -> list[Group]:
     return sorted(groups, key=lambda group: (group.env, group.label))
 
 
+def _experiment(settings: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in settings.items()
+        if name not in INCIDENTAL_SETTINGS and value not in (IMPLIED_SETTINGS.get(name), {})
+    }
+
+
 def _label(experiment: dict[str, Any], experiments: list[dict[str, Any]]) -> str:
     def differs(name: str, other: dict[str, Any]) -> bool:
         # That another recipe lacks a setting goes without saying.
@@ -123,15 +135,23 @@ def _label(experiment: dict[str, Any], experiments: list[dict[str, Any]]) -> str
 
     rivals = [other for other in experiments if other["env"] == experiment["env"]]
     differences = [
-        f"{name}={_format_setting(value)}"
+        text
         for name, value in sorted(experiment.items())
-        if name != "recipe" and any(differs(name, other) for other in rivals)
+        if name in OWN_PARTS or (name != "recipe" and any(differs(name, other) for other in rivals))
+        for text in _spelt_out(name, value)
     ]
     return " ".join([str(experiment.get("recipe", "td3")), *differences])
 
 
+def _spelt_out(name: str, value: Any) -> list[str]:
+    """A table's entries stand one by one, as in env_kwargs.g=3."""
+    if isinstance(value, dict) and value:
+        return [text for key in sorted(value) for text in _spelt_out(f"{name}.{key}", value[key])]
+    return [f"{name}={value if isinstance(value, str) else _format_setting(value)}"]
+
+
 def _format_setting(value: Any) -> str:
-    return json.dumps(value, separators=(",", ":"), default=str, ensure_ascii=False).strip('"')
+    return json.dumps(value, separators=(",", ":"), default=str, ensure_ascii=False)
 
 
 def interquartile_mean(samples: np.ndarray, axis: int = 0) -> np.ndarray:

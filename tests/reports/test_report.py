@@ -3,12 +3,14 @@ import re
 import numpy as np
 import pytest
 
+from modularl_td3 import train
 from modularl_td3.errors import InputError
 from modularl_td3.reports import plots
 from modularl_td3.reports.report import report
 from modularl_td3.reports.run_groups import bootstrap_interval, find_runs, group_runs
 from modularl_td3.storage.metrics_file import MetricsFile
-from modularl_td3.storage.settings_file import write_settings
+from modularl_td3.storage.settings_file import read_settings, write_settings
+from tests.recipes.runs import ROOT
 
 
 @pytest.fixture
@@ -66,6 +68,43 @@ def test_labels_show_what_differs_on_one_environment(add_run):
         ("Task-v0", "td3 hidden_sizes=[4] history=3"),
         ("Task-v0", "td3 hidden_sizes=[8,8]"),
     ]
+
+
+def test_a_users_parts_and_env_kwargs_group_and_label(add_run):
+    add_run([1]), add_run([1], seed=1, env_kwargs={})
+    add_run([1], env_kwargs={"g": 3, "m": "a"}), add_run([1], seed=1, env_kwargs={"m": "a", "g": 3})
+    add_run([1], env_kwargs={"g": 4, "m": "a"})
+    add_run([1], env="Other-v0", actor="nets:wide", loss="redq:REDQ")
+    assert [(group.label, len(group.runs)) for group in group_runs(find_runs(["runs"]))] == [
+        ("td3 actor=nets:wide loss=redq:REDQ", 1),
+        ("td3", 2),
+        ("td3 env_kwargs.g=3 env_kwargs.m=a", 2),
+        ("td3 env_kwargs.g=4 env_kwargs.m=a", 1),
+    ]
+
+
+def test_a_run_that_lacks_newer_settings_is_pooled_with_those_that_act_alike(add_run):
+    add_run([1]), add_run([1], seed=1, activation="relu", layer_norm=False)
+    add_run([1], activation="tanh", layer_norm=False)
+    groups = group_runs(find_runs(["runs"]))
+    assert [(g.label, len(g.runs)) for g in groups] == [("td3", 2), ("td3 activation=tanh", 1)]
+
+
+@pytest.mark.parametrize("recipe", ["td3", "dqn", "ppo-transformer"])
+def test_a_stored_run_is_pooled_with_the_same_run_of_today(tmp_path, recipe):
+    """If not, a new setting is missing from IMPLIED_SETTINGS."""
+    stored = ROOT / "tests/stored_runs/v1" / recipe
+    train(**read_settings(stored / "settings.toml"), out=tmp_path)
+    assert [group.label for group in group_runs(find_runs([stored, tmp_path]))] == [recipe]
+
+
+def test_names_are_drawn_as_typed(add_run):
+    name = 'cost, "$_$"'
+    path = add_run([1, 2], recipe="_own:Recipe", env_kwargs={"unit": "$_$"})
+    MetricsFile(path / "metrics.csv").append({"step": 300, name: 0.5})
+    assert name in report(path, "one.svg").read_text()
+    add_run([1, 2])
+    assert "_own:Recipe env_kwargs.unit=$_$" in report("runs", "both.svg").read_text()
 
 
 def test_the_interval_agrees_with_a_plain_bootstrap_and_repeats():
