@@ -1,5 +1,6 @@
 """An agent's file: tensors and plain values, and no pickled code."""
 
+import io
 import pickle
 from pathlib import Path
 from typing import Any
@@ -7,21 +8,21 @@ from typing import Any
 import torch
 
 from modularl_td3.errors import InputError
+from modularl_td3.storage import versions
+from modularl_td3.storage.atomic import atomic_write, writing
 
 VERSION_KEY = "modularl_td3_agent_version"
-FORMAT_VERSION = 1
 
 
 def write(path: str | Path, state: dict[str, Any]) -> None:
     """Replace the file only once the new one is whole."""
     path = Path(path).expanduser()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(path.name + ".partial")
-    try:
-        torch.save({VERSION_KEY: FORMAT_VERSION, **state}, partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    contents = io.BytesIO()  # torch.save would hide a full disk behind an error of its own
+    torch.save({VERSION_KEY: versions.current("agent"), **state}, contents)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(path) as file:
+        file.write(contents.getbuffer())
 
 
 def read(path: str | Path) -> dict[str, Any]:
@@ -33,12 +34,8 @@ def read(path: str | Path) -> dict[str, Any]:
             raise foreign from error
     if not isinstance(state, dict) or VERSION_KEY not in state:
         raise foreign
-    if state[VERSION_KEY] > FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format version {state[VERSION_KEY]}, newer than the {FORMAT_VERSION} "
-            "that this release reads. Upgrade modularl-td3."
-        )
-    return state
+    version = state.pop(VERSION_KEY)
+    return versions.upgrade("agent", state, version, source=path)
 
 
 def check_fit(path: str | Path, saved: dict[str, Any], present: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from modularl_td3.errors import InputError
-from modularl_td3.storage.tensor_file import NewerFile, UnreadableFile, read_tree, write_tree
+from modularl_td3.storage.tensor_file import UnreadableFile, read_tree, write_tree
 
 
 def write_policy(
@@ -26,8 +26,6 @@ def read_policy(path: str | Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
             f"The policy file {path} cannot be read ({error.strerror}). "
             "Check the path, and that the run went far enough to save a policy."
         ) from error
-    except NewerFile as error:
-        raise InputError(f"{path} {error}. Upgrade modularl-td3.") from error
     except UnreadableFile as error:
         raise InputError(f"{path} {error}. Use a whole copy of a run's policy file.") from error
     return policy["description"], policy["weights"]

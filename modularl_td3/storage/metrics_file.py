@@ -63,11 +63,11 @@ def read_metrics(path: str | Path) -> dict[str, np.ndarray]:
 
 def _read(path: Path) -> tuple[list[str], list[Row]]:
     try:
-        text = path.read_text(encoding="utf-8-sig", errors="replace")
+        text = path.read_bytes().decode("utf-8-sig", errors="replace")
     except OSError as error:
         raise InputError(f"{path} cannot be read ({error.strerror}). Check the path.") from error
     # A last line without its newline was torn by a kill, and may end in half a number.
-    lines = csv.reader(io.StringIO(text[: text.rfind("\n") + 1]))
+    lines = csv.reader(line for line in io.StringIO(text, newline="") if line[-1] in "\r\n")
     columns = next(lines, ["step"])
     if "step" not in columns:
         raise InputError(f"{path} has no 'step' column in line 1. Fix that line or move the file.")
@@ -95,5 +95,5 @@ def _cell(value: SupportsFloat | None) -> str:
 
 def _line(cells: Iterable[str]) -> bytes:
     line = io.StringIO()
-    csv.writer(line, lineterminator="\n").writerow(cells)
-    return line.getvalue().encode()
+    csv.writer(line).writerow(cells)  # it quotes only the line breaks that it ends a line with
+    return line.getvalue().removesuffix("\r\n").encode() + b"\n"

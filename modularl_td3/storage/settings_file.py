@@ -2,19 +2,19 @@
 
 import tomllib
 from collections.abc import Mapping
+from datetime import date, time
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
 from modularl_td3.errors import InputError
+from modularl_td3.storage import versions
 from modularl_td3.storage.atomic import atomic_write
-
-FORMAT_VERSION = 1
 
 
 def read_settings(path: str | Path) -> dict[str, Any]:
-    """Return a file's settings under their Python names, with the values as TOML gives them."""
+    """Return a file's settings under their Python names. The keys inside a table stay as typed."""
     settings: dict[str, Any] = {}
     spellings: dict[str, str] = {}
     for spelling, value in _parse(Path(path).expanduser()).items():
@@ -26,16 +26,8 @@ def read_settings(path: str | Path) -> dict[str, Any]:
             )
         settings[name], spellings[name] = value, spelling
 
-    version = settings.pop("format_version", FORMAT_VERSION)
-    if type(version) is not int or version < 1:
-        raise InputError(
-            f"{path} has format_version = {version!r}. Set it to {FORMAT_VERSION} or remove it."
-        )
-    if version > FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format version {version}, which is newer than the {FORMAT_VERSION} "
-            "that this release reads. Upgrade modularl-td3."
-        )
+    version = settings.pop("format_version", versions.current("settings"))
+    settings = versions.upgrade("settings", settings, version, source=path)
     if isinstance(prefill := settings.get("prefill"), str):  # beside the file, wherever that moves
         settings["prefill"] = str(Path(path).expanduser().parent / Path(prefill).expanduser())
     return settings
@@ -43,9 +35,23 @@ def read_settings(path: str | Path) -> dict[str, Any]:
 
 def write_settings(path: str | Path, settings: Mapping[str, Any]) -> None:
     """Replace the file atomically. TOML has no None, so such settings are left out."""
-    given = {name: value for name, value in settings.items() if value is not None}
+    given = {name: _plain(name, value) for name, value in settings.items() if value is not None}
     with atomic_write(path) as file:
-        tomli_w.dump({"format_version": FORMAT_VERSION, **given}, file)
+        tomli_w.dump({"format_version": versions.current("settings"), **given}, file)
+
+
+def _plain(name: str, value: Any) -> Any:
+    """Inside a table, leaving a value out would turn it into its default."""
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {key: _plain(f"{name}.{key}", item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(name, item) for item in value]
+    if not isinstance(value, str | int | float | date | time):
+        raise InputError(
+            f"{name} is {value!r}, which a settings file cannot hold. "
+            "Use numbers, strings, True and False, in lists and in dicts with named entries."
+        )
+    return value
 
 
 def _parse(path: Path) -> dict[str, Any]:

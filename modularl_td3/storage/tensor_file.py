@@ -22,9 +22,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from modularl_td3.storage import versions
 from modularl_td3.storage.atomic import atomic_write
 
-FORMAT_VERSION = 1
 CHUNK_BYTES = 1 << 22
 CHECKSUM_BYTES = 4
 
@@ -33,20 +33,11 @@ class UnreadableFile(Exception):
     """The message completes a sentence that begins with the file's name."""
 
 
-class NewerFile(UnreadableFile):
-    """The file is whole, and a later release can read it."""
-
-    def __init__(self, version: int) -> None:
-        super().__init__(
-            f"has format version {version}, which is newer than the {FORMAT_VERSION} "
-            "that this release reads"
-        )
-
-
 def write_tree(path: Path, kind: str, tree: Any) -> None:
     """Replace `path` atomically, using a few megabytes of memory whatever the tree's size."""
     tensors: list[Tensor] = []
-    header = f"modularl-td3 {kind} {FORMAT_VERSION}\n{json.dumps(_encode(tree, tensors))}\n"
+    description = json.dumps(_encode(tree, tensors))
+    header = f"modularl-td3 {kind} {versions.current(kind)}\n{description}\n"
     checksum = 0
     with atomic_write(path) as file:
         for chunk in itertools.chain([memoryview(header.encode())], *map(_chunks, tensors)):
@@ -56,7 +47,7 @@ def write_tree(path: Path, kind: str, tree: Any) -> None:
 
 
 def read_tree(path: Path, kind: str) -> Any:
-    """Return what `write_tree` was given, with its tensors on the CPU."""
+    """Return what `write_tree` was given, in the current version, with tensors on the CPU."""
     with path.open("rb") as file:
         signature = f"modularl-td3 {kind} ".encode()
         first_line = file.readline(len(signature) + 10)
@@ -65,10 +56,11 @@ def read_tree(path: Path, kind: str) -> Any:
         version = re.fullmatch(rb"(\d+)\n", first_line[len(signature) :])
         if not version or not _checksum_holds(file):
             raise UnreadableFile("is damaged: it was cut short or its bytes have changed")
-        if int(version[1]) > FORMAT_VERSION:
-            raise NewerFile(int(version[1]))
+        # Before decoding: a later version may lay out the rest otherwise.
+        versions.check(kind, int(version[1]), source=path)
         file.seek(len(first_line))
-        return _decode(json.loads(file.readline()), file)
+        tree = _decode(json.loads(file.readline()), file)
+    return versions.upgrade(kind, tree, int(version[1]), source=path)
 
 
 def _checksum_holds(file: BinaryIO) -> bool:

@@ -11,14 +11,31 @@ from modularl_td3.errors import InputError
 
 Migration = Callable[[Any], Any]
 
+
+def _unchanged(contents: Any) -> Any:
+    """The old contents still hold. The version rises so that an older release refuses the new."""
+    return contents
+
+
+def _policy_with_sides(policy: Any) -> Any:
+    """Version 1 had ReLU networks that observed every entry."""
+    implied = {"activation": "relu", "layer_norm": False, "actor_keys": None, "critic_keys": None}
+    policy["description"]["architecture"] |= implied
+    return policy
+
+
 MIGRATIONS: dict[str, list[Migration]] = {
-    "settings": [],
-    "policy": [],
-    "checkpoint": [],
+    "settings": [_unchanged],  # 2 has further settings, and tables
+    "policy": [_policy_with_sides],
+    "checkpoint": [_unchanged],  # in 2, the loop's state has a version of its own
     "loop": [],
     "learner": [],
     "agent": [],
 }
+
+
+class NewerFormat(InputError):
+    """What was stored is whole, and a later release can read it."""
 
 
 def current(kind: str) -> int:
@@ -26,13 +43,23 @@ def current(kind: str) -> int:
     return 1 + len(MIGRATIONS[kind])
 
 
-def upgrade(kind: str, contents: Any, version: int, *, source: object) -> Any:
-    """Return contents of any released version in the current one. `source` names them in errors."""
-    if version > current(kind):
+def check(kind: str, version: object, *, source: object) -> None:
+    """Refuse a version that this release cannot read. `source` names what has it."""
+    if type(version) is not int or version < 1:
         raise InputError(
+            f"{source} has format version {version!r}, but versions are whole numbers from 1 to "
+            f"{current(kind)}. Restore the one that was written."
+        )
+    if version > current(kind):
+        raise NewerFormat(
             f"{source} has format version {version}, which is newer than the {current(kind)} "
             "that this release reads. Upgrade modularl-td3."
         )
+
+
+def upgrade(kind: str, contents: Any, version: int, *, source: object) -> Any:
+    """Return contents of any released version in the current one."""
+    check(kind, version, source=source)
     for migrate in MIGRATIONS[kind][version - 1 :]:
         contents = migrate(contents)
     return contents

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 from torchrl.checkpoint import Checkpoint, CheckpointAdapter, CheckpointError
 
 from modularl_td3.errors import InputError
-from modularl_td3.storage import tensor_file
+from modularl_td3.storage import tensor_file, versions
 from modularl_td3.storage.atomic import sync, writing
 from modularl_td3.storage.folder import resume_command
-from modularl_td3.storage.tensor_file import NewerFile, UnreadableFile
+from modularl_td3.storage.tensor_file import UnreadableFile
 
 MANIFEST = "manifest.json"
 MANIFEST_CHECKSUM = "manifest.crc32"
@@ -34,7 +34,7 @@ class _Saved(NamedTuple):
 
 class _StateAdapter(CheckpointAdapter):
     adapter_id = "modularl_td3.state"
-    format_version = tensor_file.FORMAT_VERSION
+    format_version = versions.current("checkpoint")
 
     def save(self, component: Any, path: Path, **options: Any) -> None:
         path.mkdir(parents=True)
@@ -87,8 +87,10 @@ class Checkpoints:
         except UnreadableFile as error:
             raise InputError(
                 f"The checkpoint of step {saved.step} in {self.directory} {error}. "
-                + self._mend(saved, error)
+                f"Restore it from a copy. {self._way_back(saved)}"
             ) from error
+        except versions.NewerFormat as error:
+            raise InputError(f"{error} {self._way_back(saved)}") from error
         self._loaded = saved
         return state
 
@@ -138,13 +140,12 @@ class Checkpoints:
             f"Choose {' or '.join(str(saved.step) for saved in history)}."
         )
 
-    def _mend(self, unreadable: _Saved, error: UnreadableFile) -> str:
-        mend = "Upgrade modularl-td3" if isinstance(error, NewerFile) else "Restore it from a copy"
+    def _way_back(self, unreadable: _Saved) -> str:
         earlier = [step for step in self.steps() if step < unreadable.step]
         if not earlier:
-            return f"{mend}: there is no checkpoint before it."
+            return "There is no checkpoint before it."
         command = f"{resume_command(self.directory.parent)} --checkpoint {earlier[-1]}"
-        return f"{mend}, or go on from the checkpoint before it: `{command}`."
+        return f"Or go on from the checkpoint before it: `{command}`."
 
 
 def _read(path: Path) -> Any:
@@ -154,8 +155,7 @@ def _read(path: Path) -> Any:
         if _checksum(path / MANIFEST) != (path / MANIFEST_CHECKSUM).read_bytes():
             raise UnreadableFile(f"is damaged: {MANIFEST} does not match its checksum")
         record = Checkpoint.manifest(path)["components"]["state"]
-        if record["adapter_version"] > _StateAdapter.format_version:
-            raise NewerFile(record["adapter_version"])
+        versions.check("checkpoint", record["adapter_version"], source=f"The checkpoint {path}")
         return _StateAdapter().load(None, path / record["path"])
     except FileNotFoundError as error:
         raise UnreadableFile(f"is damaged: {Path(error.filename).name} is missing") from error

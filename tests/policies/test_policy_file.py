@@ -39,14 +39,6 @@ def test_foreign_files(path):
         read_policy(path)
 
 
-def test_a_newer_file(path, monkeypatch):
-    with monkeypatch.context() as future:
-        future.setattr(tensor_file, "FORMAT_VERSION", 2)
-        write_policy(path, DESCRIPTION, WEIGHTS)
-    with pytest.raises(InputError, match=r"version 2, which is newer than the 1 .*Upgrade"):
-        read_policy(path)
-
-
 def test_a_missing_file(tmp_path):
     with pytest.raises(InputError, match="cannot be read"):
         read_policy(tmp_path / "missing")

@@ -57,7 +57,7 @@ def test_a_column_appears_with_its_first_value(metrics):
     assert metrics.path.read_text() == expected
 
 
-@pytest.mark.parametrize("name", ["a,b", 'say "q"', '"', "two\nlines", " padded ", "λ/é"])
+@pytest.mark.parametrize("name", ["a,b", 'say "q"', '"', "two\nlines", "a\rb", " padded ", "λ/é"])
 def test_any_name_stays_one_column(metrics, name):
     metrics.append({"step": 300, name: 2.0})
     MetricsFile(metrics.path).append({"step": 400, name: 3.0})

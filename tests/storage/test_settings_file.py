@@ -3,6 +3,7 @@ import tomllib
 import pytest
 
 from modularl_td3.errors import InputError
+from modularl_td3.storage import versions
 from modularl_td3.storage.settings_file import read_settings, write_settings
 
 
@@ -10,8 +11,21 @@ def test_round_trip(tmp_path):
     path = tmp_path / "settings.toml"
     plain = {"env": "Pendel-ü", "lr": 3e-4, "compile": False}
     write_settings(path, {**plain, "hidden_sizes": (64, 32), "logger": None})
-    assert tomllib.loads(path.read_text("utf-8"))["format_version"] == 1
+    assert tomllib.loads(path.read_text("utf-8"))["format_version"] == versions.current("settings")
     assert read_settings(path) == {**plain, "hidden_sizes": [64, 32]}
+
+
+def test_a_table_keeps_its_keys_and_types(tmp_path):
+    table = {"a-b": 1, "a_b": 1.0, "x.y": True, "format_version": [0.5, "2"], "prefill": {"é ": {}}}
+    write_settings(tmp_path / "settings.toml", {"env_kwargs": table, "seed": 3})
+    settings = read_settings(tmp_path / "settings.toml")
+    assert repr(settings) == repr({"seed": 3, "env_kwargs": table})
+
+
+@pytest.mark.parametrize("value", [None, [None], object(), {1: 2}])
+def test_what_a_table_cannot_hold_is_named_and_not_dropped(tmp_path, value):
+    with pytest.raises(InputError, match=r"env_kwargs\.goal is .* cannot hold"):
+        write_settings(tmp_path / "settings.toml", {"env_kwargs": {"goal": value}})
 
 
 def test_an_untidy_file_reads_as_a_clean_one(tmp_path):
@@ -28,9 +42,9 @@ def test_an_untidy_file_reads_as_a_clean_one(tmp_path):
         (b"seed = 1\ngamma =", "not valid TOML.*line 2"),
         (b"seed = 1\n# caf\xe9", r"not UTF-8 text \(line 2\)"),
         ("seed = 1".encode("utf-16"), "not UTF-8"),
-        (b"format_version = 2", "version 2.*newer"),
-        (b"format_version = true", "format_version = True"),
-        (b"format_version = 0", "format_version = 0"),
+        (b"format_version = 99", "version 99.*newer"),
+        (b"format_version = true", "format version True"),
+        (b"format_version = 0", "format version 0"),
     ],
 )
 def test_bad_files_are_named(tmp_path, content, message):

@@ -13,15 +13,15 @@ from modularl_td3.storage.tensor_file import read_tree, write_tree
 @pytest.fixture
 def round_trip(tmp_path):
     def run(tree):
-        write_tree(tmp_path / "file", "test", tree)
-        return read_tree(tmp_path / "file", "test")
+        write_tree(tmp_path / "file", "checkpoint", tree)
+        return read_tree(tmp_path / "file", "checkpoint")
 
     return run
 
 
 def test_version_1_stays_readable(tmp_path):
     content = (
-        b"modularl-td3 test 1\n"
+        b"modularl-td3 checkpoint 1\n"
         b'{"dict": [["w", {"tensor": "float32", "shape": [1, 2]}], '
         b'[0, {"tuple": [null, -Infinity, [true]]}], '
         b'["a", {"array": {"tensor": "int16", "shape": [1]}}], '
@@ -34,7 +34,7 @@ def test_version_1_stays_readable(tmp_path):
         "a": np.array([7], np.int16),
         "s": np.float64(0.25),
     }
-    assert repr(read_tree(tmp_path / "file", "test")) == repr(expected)
+    assert repr(read_tree(tmp_path / "file", "checkpoint")) == repr(expected)
 
 
 def test_plain_values_keep_their_types_and_digits(round_trip):
@@ -68,7 +68,7 @@ def test_a_view_is_written_without_its_storage(round_trip, tmp_path):
 def test_a_large_tensor_is_copied_a_little_at_a_time(tmp_path):
     large = torch.zeros(2, 3_000_000)
     with torch.profiler.profile(profile_memory=True) as profile:
-        write_tree(tmp_path / "file", "test", large)
+        write_tree(tmp_path / "file", "checkpoint", large)
     assert 0 < max(event.cpu_memory_usage for event in profile.events()) < large.nbytes / 5
 
 

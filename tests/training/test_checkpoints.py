@@ -98,9 +98,9 @@ def test_the_oldest_has_nothing_to_offer(checkpoints):
 
 def test_a_newer_format_is_named(checkpoints, monkeypatch):
     with monkeypatch.context() as future:
-        future.setattr(module._StateAdapter, "format_version", 2)
+        future.setattr(module._StateAdapter, "format_version", 99)
         checkpoints.save(state(300), 300)
-    with pytest.raises(InputError, match=r"version 2, which is newer.*Upgrade.*--checkpoint 200"):
+    with pytest.raises(InputError, match=r"version 99, which is newer.*Upgrade.*--checkpoint 200"):
         checkpoints.load()
 
 
