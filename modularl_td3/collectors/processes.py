@@ -7,15 +7,16 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing import connection, resource_tracker
-from unittest import mock
 
 import torch
 from torchrl.collectors import MultiSyncCollector
 
 from modularl_td3.collectors.pool import WorkerPool
 from modularl_td3.collectors.serving import Worker
+from modularl_td3.collectors.variables import with_variables
 from modularl_td3.envs.make import make_env
 from modularl_td3.errors import InputError, RunError
+from modularl_td3.internals.multiprocessing import is_importing_main
 
 SECONDS_TO_CLOSE = 4
 
@@ -25,7 +26,7 @@ class WorkerCollector(WorkerPool):
 
     def _start(self) -> None:
         exit_if_imported_by_worker()
-        one_thread = mock.patch.dict(os.environ, OMP_NUM_THREADS="1")
+        one_thread = with_variables(OMP_NUM_THREADS="1")
         try:
             with one_thread, _thread_count_kept(), _sigint_held_back():
                 self._torchrl = MultiSyncCollector(
@@ -52,7 +53,7 @@ class WorkerCollector(WorkerPool):
 
     def _death(self) -> str | None:
         # TorchRL may have gone on to end the others with SIGTERM, and to close their handles.
-        processes = {i: p for i, p in enumerate(self._torchrl.procs) if not p._closed}
+        processes = {i: p for i, p in enumerate(self._torchrl.procs) if _is_open(p)}
         ended = connection.wait([p.sentinel for p in processes.values()], SECONDS_TO_CLOSE)
         dead = [index for index, process in processes.items() if process.sentinel in ended]
         if not dead:
@@ -70,8 +71,15 @@ class WorkerCollector(WorkerPool):
 
 def exit_if_imported_by_worker() -> None:
     """Quietly end a starting worker whose import of an unguarded script would train again."""
-    if getattr(multiprocessing.current_process(), "_inheriting", False):
+    if is_importing_main():
         raise SystemExit(1)
+
+
+def _is_open(process: multiprocessing.Process) -> bool:
+    try:
+        return process.pid is not None
+    except ValueError:  # it has been closed
+        return False
 
 
 def _follow_the_learner() -> None:

@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
-from unittest import mock
 
+from modularl_td3.collectors.variables import with_variables
 from modularl_td3.errors import InputError, import_extra
+from modularl_td3.internals.ray import in_one_machine_mode, without_dashboard_process
 
 OBJECT_STORE_BYTES = 256 * 2**20  # it holds only the batches and weights in transit
 SECONDS_TO_CONNECT = 5
@@ -41,15 +42,11 @@ def ray_session(address: str, *, cpus: int) -> Iterator[ModuleType]:
 
 
 def _start_private(ray: ModuleType, cpus: int) -> None:
-    # With the dashboard and usage statistics off, Ray still starts the dashboard's process, which
-    # asks cloud metadata addresses where it runs and reports that statistics are off.
-    no_dashboard_process = mock.patch("ray._private.node.Node.start_api_server")
-    environment = mock.patch.dict(
-        os.environ,
+    environment = with_variables(
         RAY_USAGE_STATS_ENABLED="0",
         PYTHONPATH=os.pathsep.join(sys.path),  # workers import what the learner can
     )
-    with no_dashboard_process, environment, _on_loopback():
+    with without_dashboard_process(), environment, _on_loopback():
         _init(
             ray,
             "local",
@@ -94,8 +91,6 @@ def _init(ray: ModuleType, address: str, **options: Any) -> None:
 @contextmanager
 def _on_loopback() -> Iterator[None]:
     """Use Ray's one-machine mode. In any other it swaps 127.0.0.1 for the outward address."""
-    with (
-        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        mock.patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"),  # for its processes
-    ):
+    for_its_processes = with_variables(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+    with in_one_machine_mode(), for_its_processes:
         yield

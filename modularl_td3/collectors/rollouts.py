@@ -15,6 +15,7 @@ from modularl_td3.columns import Columns, flat
 from modularl_td3.envs.base import DONE_KEYS, BatchedEnv, step_entries
 from modularl_td3.envs.gym.adapter import GymnasiumAdapter
 from modularl_td3.errors import InputError
+from modularl_td3.internals.torchrl import unchecked_tensordict
 
 TRAJ_IDS = ("collector", "traj_ids")
 NEVER_SET = (*DONE_KEYS, ("next", "is_init"))  # flags that TorchRL's layout has all the same
@@ -265,4 +266,4 @@ def assemble(entries: Columns, shape: torch.Size, device: torch.device) -> Tenso
         else:
             branches.setdefault(key[0], {})[key[1] if len(key) == 2 else key[1:]] = value
     leaves |= {name: assemble(branch, shape, device) for name, branch in branches.items()}
-    return TensorDict._new_unsafe(leaves, shape, device, names=[None, "time"], nested=False)
+    return unchecked_tensordict(leaves, shape, device, [None, "time"])

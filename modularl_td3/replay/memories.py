@@ -11,11 +11,12 @@ from torchrl.data.replay_buffers import Sampler, TensorDictReplayBuffer
 from modularl_td3 import checks
 from modularl_td3.columns import Columns, flat
 from modularl_td3.errors import InputError
+from modularl_td3.replay.layout import Layout
 from modularl_td3.replay.nstep import NStep
 from modularl_td3.replay.refusals import checked_rows, require_room
 from modularl_td3.replay.ring import RecentMemory, RingBuffer, row_bytes
 from modularl_td3.replay.schedule import UpdateSchedule
-from modularl_td3.replay.steps import DONE, REWARD, STEPS, TERMINATED, columns_of, entry, time_major
+from modularl_td3.replay.steps import DONE, REWARD, TERMINATED, columns_of, entry, time_major
 from modularl_td3.replay.success import (
     DEFAULT_WINDOW,
     SUCCESS,
@@ -105,6 +106,7 @@ class Memories:
         for key in (REWARD, DONE, TERMINATED):
             entry(example, key)
         self._example: Columns = flat(example)
+        self._groups = Layout.of(example).groups
         self._nstep = NStep(n_steps, gamma)
 
         self.main = RingBuffer(capacity, device=device, sampler=sampler)
@@ -166,9 +168,8 @@ class Memories:
                 f"There are {count:,} transitions, but the buffer holds {capacity:,}. "
                 "Raise buffer_size or pass fewer."
             )
-        rows[STEPS] = rows[DONE].new_ones(
-            count, 1, dtype=torch.long
-        )  # kept only beside n-step rows
+        for key, one in self._nstep.lengths_of_one(self._example).items():
+            rows[key] = one.expand(count, *one.shape)  # kept only beside n-step rows
         self.main.append(rows)
 
     def state_dict(self) -> dict[str, Any]:
@@ -189,13 +190,13 @@ class Memories:
     def _allocate(self) -> None:
         row = dict(self._example)
         if self._nstep.n_steps > 1:
-            row[STEPS] = torch.ones(1, dtype=torch.long)
+            row |= self._nstep.lengths_of_one(row)
         buffers = [buffer for buffer, *_ in self._plan.values()]
         rows, size = sum(buffer.storage.max_size for buffer in buffers), row_bytes(row)
         what = f"Replay memory for {rows:,} transitions of {size:,} bytes"
         require_room(rows * size, self.main.storage.device, what=what)
         for buffer in buffers:
-            buffer.allocate(row)
+            buffer.allocate(row, self._groups)
 
     def _fill(self, steps: Columns) -> None:
         rows = time_major(steps)

@@ -11,6 +11,7 @@ from torchrl.data import Storage
 
 from modularl_td3 import checks
 from modularl_td3.errors import InputError
+from modularl_td3.internals.torchrl import sampler_generator
 from modularl_td3.replay.refusals import require_room
 from modularl_td3.replay.sum_tree import SumTree
 
@@ -135,7 +136,7 @@ class PrioritizedSampler(TorchRLPrioritizedSampler):
         if not len(storage):
             raise InputError("Cannot sample from an empty buffer. Extend it first.")
         self._fit(storage)
-        index, weights = self.draw(batch_size, self._rng)
+        index, weights = self.draw(batch_size, sampler_generator(self))
         index = index.to(getattr(storage, "device", None) or "cpu")
         return index, {} if weights is None else {"priority_weight": weights}
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data.replay_buffers import (
     LazyTensorStorage,
@@ -18,6 +18,8 @@ from torchrl.data.replay_buffers import (
 from modularl_td3 import checks
 from modularl_td3.columns import Columns, Key
 from modularl_td3.errors import InputError
+from modularl_td3.internals import torchrl as internals
+from modularl_td3.replay.layout import Groups, Layout, load_groups, save_groups
 from modularl_td3.replay.refusals import require_room
 from modularl_td3.replay.steps import DONE, TRUNCATED, columns_of, nest, time_major, unnest
 
@@ -46,8 +48,9 @@ class RingBuffer(TensorDictReplayBuffer):
             batch_size=batch_size,
         )
         self._columns: Columns = {}
+        self._groups: Groups = ()
 
-    def allocate(self, example: Columns) -> None:
+    def allocate(self, example: Columns, groups: Groups = ()) -> None:
         """Reserve rows like `example`. The system backs their pages only once they are written."""
         storage = self.storage
         capacity, device = storage.max_size, storage.device
@@ -56,12 +59,15 @@ class RingBuffer(TensorDictReplayBuffer):
             key: torch.empty(capacity, *like.shape, dtype=like.dtype, device=device)
             for key, like in example.items()
         }
-        storage._storage = TensorDict(self._columns, batch_size=[capacity], device=device)
-        storage.initialized = True
+        self._groups = groups
+        internals.adopt_rows(
+            storage, Layout((capacity,), groups).build(self._columns, device=device)
+        )
         self._announce(0, 0)  # lets the sampler see the storage's size and device
 
     def extend(self, batch: TensorDictBase) -> Tensor:
         """Store an [env, time] or flat batch, oldest step first, and return the slots it took."""
+        self._note_groups(batch)
         return self._slots(*self.append(time_major(columns_of(batch, self._keys()))))
 
     def add(self, transition: TensorDictBase) -> Tensor:
@@ -70,19 +76,18 @@ class RingBuffer(TensorDictReplayBuffer):
 
     def append(self, rows: Columns) -> tuple[int, int]:
         """Store [row, ...] columns. Return the first slot written and the number of slots."""
-        storage, writer = self.storage, self.writer
         total = len(next(iter(rows.values()), ()))
         if not total:
-            return writer._cursor, 0
+            return internals.write_cursor(self), 0
         if not self._columns:
-            self.allocate({key: value[0] for key, value in rows.items()})
+            self.allocate({key: value[0] for key, value in rows.items()}, self._groups)
         self._check(rows)
 
-        capacity = storage.max_size
+        capacity = self.storage.max_size
         count = min(total, capacity)
         skipped = total - count  # these would be overwritten by the same call
-        with self._replay_lock, torch.no_grad():
-            start = (writer._cursor + skipped) % capacity
+        with internals.buffer_lock(self), torch.no_grad():
+            start = (internals.write_cursor(self) + skipped) % capacity
             before_wrap = min(count, capacity - start)
             for key, column in self._columns.items():
                 value = rows[key]
@@ -90,17 +95,15 @@ class RingBuffer(TensorDictReplayBuffer):
                     column[: count - before_wrap].copy_(value[skipped + before_wrap :])
                     value = value[skipped : skipped + before_wrap]
                 column[start : start + before_wrap].copy_(value)
-            writer._cursor = (start + count) % capacity
-            writer._write_count += total
-            storage._len = min(storage._len + total, capacity)
+            internals.count_writes(self, total)
             self._announce(start, count)
-        self._notify_replay_state_change()
+        internals.wake_samplers(self)
         return start, count
 
     def truncate_newest(self, count: int) -> None:
         """Mark the last rows as the ends of their episodes."""
         count = min(count, len(self))
-        slots, columns = self._slots(self.writer._cursor - count, count), self._columns
+        slots, columns = self._slots(internals.write_cursor(self) - count, count), self._columns
         if TRUNCATED in columns:
             columns[TRUNCATED][slots] |= ~columns[DONE][slots]
         columns[DONE][slots] = True
@@ -113,6 +116,7 @@ class RingBuffer(TensorDictReplayBuffer):
             "rows": nest(rows),
             "writer": self.writer.state_dict(),
             "sampler": self.sampler.state_dict(),
+            **save_groups(self._groups),
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -130,6 +134,8 @@ class RingBuffer(TensorDictReplayBuffer):
                     "Build it with the saved environment and n_steps."
                 )
             self._check(rows)
+        if not self._columns:
+            self._groups = load_groups(state_dict)
         self.empty()
         self.append(rows)
         self.writer.load_state_dict(state_dict["writer"])
@@ -141,6 +147,10 @@ class RingBuffer(TensorDictReplayBuffer):
 
     def loads(self, path: str | Path) -> None:
         self.load_state_dict(torch.load(Path(path) / "buffer.pt", "cpu", weights_only=True))
+
+    def _note_groups(self, batch: TensorDictBase) -> None:
+        if not self._columns:
+            self._groups = Layout.of(batch).groups
 
     def _keys(self) -> Iterable[Key] | None:
         """Return the stored keys, or None until the first batch has decided them."""
@@ -160,7 +170,6 @@ class RingBuffer(TensorDictReplayBuffer):
         return slots % self.storage.max_size
 
     def _announce(self, start: int, count: int) -> None:
-        self.storage._bump_mutation_revision()
         if type(self.sampler) is not RandomSampler:
             slots = self._slots(start, count)
             self.mark_update(slots)
@@ -170,6 +179,7 @@ class RingBuffer(TensorDictReplayBuffer):
 class RecentMemory(RingBuffer):
     """The newest `capacity` transitions over all envs, to learn from beside a main buffer.
 
+    >>> from tensordict import TensorDict
     >>> memory = RecentMemory(4)
     >>> step = torch.tensor([[0, 1, 2], [10, 11, 12]])  # [env, time]
     >>> _ = memory.extend(TensorDict(step=step, batch_size=[2, 3]))

@@ -80,6 +80,7 @@ class SuccessMemory(RingBuffer):
                 )
             batch = self.mark(batch)
         entry(batch, DONE)
+        self._note_groups(batch)
         keys = self._keys()
         return self._slots(*self.record(columns_of(batch, keys and [*keys, SUCCESS])))
 
@@ -110,7 +111,7 @@ class SuccessMemory(RingBuffer):
         success, keys = steps.pop(SUCCESS), list(steps)
         ends = steps[DONE].reshape(num_envs, length)
         if STEPS in steps:  # an n-step row is also done when a later step of its window is
-            ends = ends & (steps[STEPS].reshape(num_envs, length) == 1)
+            ends = ends & (steps[STEPS].reshape(num_envs, length, -1) == 1).all(-1)
         steps[ENDS_EPISODE] = ends
         steps = join(self._held or self._no_history(steps), steps, restart="cut()")
         self._held = {key: value[:, length:] for key, value in steps.items()}
