@@ -22,6 +22,7 @@ class EnvState(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.register_buffer("value", torch.zeros(0))
+        self.register_load_state_dict_pre_hook(_take_saved_shape)
 
     def forward(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
         """Return the buffer, to be changed in place. A new shape starts from zeros."""
@@ -29,10 +30,10 @@ class EnvState(nn.Module):
             self.value = like.new_zeros(shape)
         return self.value
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        if (saved := state_dict.get(f"{prefix}value")) is not None:
-            self(saved.shape, self.value)
-        super()._load_from_state_dict(state_dict, prefix, *args)
+
+def _take_saved_shape(state: EnvState, state_dict: Any, prefix: str, *_: Any) -> None:
+    if (saved := state_dict.get(f"{prefix}value")) is not None:
+        state(saved.shape, state.value)
 
 
 def episode_starts(tensordict: TensorDictBase, batch: tuple[int, ...], *, ndim: int) -> Tensor:
