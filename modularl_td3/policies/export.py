@@ -73,9 +73,16 @@ def _trace(policy: nn.Module, architecture: Architecture) -> torch.export.Export
     if architecture.history:
         examples.append(torch.zeros(EXAMPLE_BATCH, *architecture.window_shape))
     free_batch = {0: torch.export.Dim("batch")}
-    return torch.export.export(
-        policy, tuple(examples), dynamic_shapes={"inputs": (free_batch,) * len(examples)}
-    )
+    try:
+        return torch.export.export(
+            policy, tuple(examples), dynamic_shapes={"inputs": (free_batch,) * len(examples)}
+        )
+    except RuntimeError as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"torch.export cannot trace the actor ({cause}). Its forward pass must take any batch "
+            "size and never branch on a tensor's value: use torch.where."
+        ) from error
 
 
 def _to_pt2(policy: nn.Module, architecture: Architecture) -> bytes:

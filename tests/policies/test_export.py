@@ -3,6 +3,7 @@ import sys
 
 import pytest
 import torch
+from tensordict.nn import TensorDictModule
 
 from modularl_td3.errors import InputError, RunError
 from modularl_td3.policies.export import export
@@ -109,3 +110,18 @@ def test_an_export_that_cannot_be_made_says_why_and_leaves_no_file(tmp_path, mon
     with pytest.raises(InputError, match="'export' extra"):
         export(tmp_path, tmp_path / "policy.onnx")
     assert list(tmp_path.iterdir()) == [path]
+
+
+def branching(architecture):
+    return TensorDictModule(lambda x: x if x.sum() > 0 else -x, ["observation"], ["action"])
+
+
+@pytest.mark.parametrize(
+    ("actor", "message"),
+    [(actors.recurrent, "reads recurrent_state, is_init"), (branching, "cannot trace the actor")],
+)
+def test_an_actor_that_cannot_stand_alone_is_named(tmp_path, actor, message):
+    save_policy(tmp_path / "policy.td3", actor, continuous(), actor(continuous()))
+    with pytest.raises(InputError, match=message):
+        export(tmp_path, tmp_path / "policy.pt2", actor=actor)
+    assert not (tmp_path / "policy.pt2").exists()
