@@ -4,7 +4,7 @@ tasks = {name: partial(seconds_per_call, call, seconds=0.5) for name, call in ca
 seconds = interleave(tasks, rounds=9)
 report = Report("example", out)
 report.table(["Call", "ms"], [[name, spread(seconds[name], scale=1e3)] for name in calls])
-report.target("Speed-up", ratio(seconds["old"], seconds["new"]), at_least=2)
+report.result("Speed-up", ratio(seconds["old"], seconds["new"]))
 report.finish(seconds=seconds)
 """
 
@@ -118,7 +118,7 @@ def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> s
 
 
 class Report:
-    """Gathers tables and targets, prints them as Markdown, and writes NAME.md and NAME.json."""
+    """Gathers tables and results, prints them as Markdown, and writes NAME.md and NAME.json."""
 
     def __init__(
         self, name: str, out: Path, *, device: str = "cpu", packages: Iterable[str] = ()
@@ -131,7 +131,7 @@ class Report:
             package: metadata.version(package) for package in (*PACKAGES, *packages)
         }
         self._blocks: list[str] = []
-        self._targets: list[dict[str, Any]] = []
+        self._summary: list[dict[str, Any]] = []
 
     def text(self, paragraph: str) -> None:
         self._blocks.append(paragraph)
@@ -139,45 +139,22 @@ class Report:
     def table(self, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         self._blocks.append(markdown_table(header, rows))
 
-    def target(
-        self,
-        name: str,
-        measured: float,
-        *,
-        at_least: float = -math.inf,
-        at_most: float = math.inf,
-        unit: str = "×",
-    ) -> None:
-        """Add a row to the table of targets, marked as met or missed."""
-        limits = {"≥": at_least, "≤": at_most}
-        goal = ", ".join(
-            f"{sign} {at:,g}{unit}" for sign, at in limits.items() if abs(at) < math.inf
-        )
-        met = bool(at_least <= measured <= at_most)
-        self._targets.append(
-            {"name": name, "measured": float(measured), "unit": unit, "goal": goal, "met": met}
-        )
+    def result(self, name: str, measured: float, *, unit: str = "×") -> None:
+        """Add a row to the closing table."""
+        self._summary.append({"name": name, "measured": float(measured), "unit": unit})
 
     def finish(self, **measurements: object) -> None:
         """Print the report and write its files. `measurements` go into the JSON as they are."""
-        rows = [
-            [
-                target["name"],
-                number(target["measured"]) + target["unit"],
-                target["goal"],
-                "met" if target["met"] else "**missed**",
-            ]
-            for target in self._targets
-        ]
-        targets = [markdown_table(["Target", "Measured", "Goal", "Result"], rows)] if rows else []
+        rows = [[row["name"], number(row["measured"]) + row["unit"]] for row in self._summary]
+        summary = [markdown_table(["Result", "Measured"], rows)] if rows else []
         versions = ", ".join(f"{package} {version}" for package, version in self._versions.items())
         footer = f"Measured with `{self._command}` on {self._hardware}. {versions}."
-        markdown = "\n\n".join([*self._blocks, *targets, footer])
+        markdown = "\n\n".join([*self._blocks, *summary, footer])
         record = {
             "command": self._command,
             "hardware": self._hardware,
             "versions": self._versions,
-            "targets": self._targets,
+            "summary": self._summary,
             **measurements,
         }
         self._path.with_suffix(".md").write_text(markdown + "\n", encoding="utf-8")

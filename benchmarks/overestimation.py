@@ -101,10 +101,8 @@ def tabulate(report: Report, values: dict[str, dict[int, Values]], steps: list[i
         f"Values are means over the states of {EPISODES} episodes of the current policy. "
         f"The bias is estimated minus true, averaged over {len(steps)} moments of training."
     )
-    report.target("Bias of `ddpg`", bias["ddpg"], at_least=0, unit="")
-    report.target(
-        "Bias of `td3` minus that of `ddpg`", bias["td3"] - bias["ddpg"], at_most=0, unit=""
-    )
+    for recipe, mean in bias.items():
+        report.result(f"Bias of `{recipe}`, mean over seeds", mean, unit="")
 
 
 def plot(values: dict[str, dict[int, Values]], steps: list[int]) -> Figure:

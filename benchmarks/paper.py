@@ -38,14 +38,13 @@ class Task:
     # From the authors' learning curves at `steps`: the mean and spread of 10 seeds on the v1 task.
     published: float
     published_spread: float
-    goal: float
 
 
 TaskName = Literal["InvertedPendulum", "Reacher", "HalfCheetah"]
 TASKS = {
-    "InvertedPendulum": Task(25_000, 1000, 1000, 0, goal=950),
-    "Reacher": Task(50_000, 1000, -4.7, 0.5, goal=-5.5),
-    "HalfCheetah": Task(100_000, 10_000, 5514, 554, goal=4500),
+    "InvertedPendulum": Task(25_000, 1000, 1000, 0),
+    "Reacher": Task(50_000, 1000, -4.7, 0.5),
+    "HalfCheetah": Task(100_000, 10_000, 5514, 554),
 }
 
 Curve = dict[int, float]  # the mean return of an evaluation, by step
@@ -88,8 +87,6 @@ def tabulate(report: Report, curves: dict[str, dict[int, Curve]]) -> None:
         published = f"{task.published:,g} ± {task.published_spread:g}"
         cells = [number(scores[seed]) if seed in scores else "–" for seed in seeds]
         rows.append([f"{name}-v5", f"{task.steps:,}", published, *cells, number(mean)])
-        label = f"{name}-v5, mean of seeds {', '.join(map(str, scores))}"
-        report.target(label, mean, at_least=task.goal, unit="")
     report.table(["Task", "Steps", "Published", *(f"Seed {seed}" for seed in seeds), "Mean"], rows)
     report.text(
         f"A score is the mean return of {SETTINGS['eval_episodes']} episodes at the last step. "

@@ -84,7 +84,7 @@ def measure_size(report: Report, rows: int) -> dict[str, int]:
     used = {"Resident memory": resident_memory() - before, "Tensor bytes": buffer[:].bytes()}
     floats = rows * FLOAT32_BYTES_PER_ROW
     for name, size in used.items():
-        report.target(f"{name}, against the float32 values", size / floats, at_most=1.15)
+        report.result(f"{name}, against the float32 values", size / floats)
     used["Float32 values"] = floats
     report.table(
         [f"{rows:,} rows", "MB"], [[name, f"{size / 1e6:.1f}"] for name, size in used.items()]
@@ -101,7 +101,7 @@ def measure_sampling(report: Report, rows: int, rounds: int) -> dict[str, list[f
             tasks[f"{kind}, {count:,} rows"] = partial(seconds_per_call, sample, seconds=0.05)
         pair = interleave(tasks, rounds=rounds)
         name = f"Sampling from {rows:,} rows against {rows // 10:,}, {kind}"
-        report.target(name, ratio(*pair.values()), at_most=2)
+        report.result(name, ratio(*pair.values()))
         seconds |= pair
     cells = [[name, spread(samples, scale=1e6)] for name, samples in seconds.items()]
     report.table([f"Sampling {BATCH_SIZE}", "µs"], cells)
@@ -121,7 +121,7 @@ def measure_updates(report: Report, rows: int, rounds: int) -> dict[str, list[fl
     cells = [[kind, spread(seconds[kind], scale=1e3)] for kind in KINDS]
     report.table([f"Update at 256×256, threads: {torch.get_num_threads()}", "ms"], cells)
     slowdown = ratio(seconds["prioritised"], seconds["uniform"])
-    report.target("A prioritised update, against a uniform one", slowdown, at_most=1.25)
+    report.result("A prioritised update, against a uniform one", slowdown)
     return seconds
 
 

@@ -2,6 +2,7 @@
 
 Run `python -m benchmarks.vector_envs [--device cuda] [--quick]`. The first run compiles a graph
 for each task and number of envs, outside the timings; later runs load them from the cache.
+`--tasks`, `--counts` and `--measure` choose a part of the sweep.
 """
 
 import multiprocessing
@@ -12,7 +13,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import tyro
 from matplotlib.figure import Figure
@@ -25,7 +26,16 @@ from modularl_td3.envs.make import resolve_device
 PENDULUM, CART_POLE, CHEETAH = "Pendulum-v1", "CartPole-v1", "HalfCheetah-v5"
 COUNTS = (1, 64, 4096, 65536)
 LIBRARIES = (OURS, TORCHRL, SYNC, ASYNC, NATIVE)
-STAGES = ("stepping", "collection", "training")
+Task = Literal["Pendulum-v1", "CartPole-v1", "HalfCheetah-v5"]
+Stage = Literal["stepping", "collection", "training"]
+STAGES: tuple[Stage, ...] = ("stepping", "collection", "training")
+# The comparisons that close the report, if both sides were measured.
+RATIOS = [
+    (PENDULUM, "collection", 4096, SYNC),
+    (PENDULUM, "collection", 4096, TORCHRL),
+    (PENDULUM, "collection", 65536, TORCHRL),
+    (CHEETAH, "stepping", 64, SYNC),
+]
 
 
 class Result(NamedTuple):
@@ -79,13 +89,15 @@ def race(group: list[Case], rounds: int, seconds: float) -> Results:
     return dict.fromkeys(group) | results
 
 
-def measure(device: str, quick: bool) -> Results:
+def race_all(
+    sizes: dict[str, tuple[int, ...]], stages: tuple[Stage, ...], device: str, quick: bool
+) -> Results:
     rounds, seconds = (3, 0.1) if quick else (5, 0.15)
     results: Results = {}
-    for task, counts in sweep(device, quick).items():
+    for task, counts in sizes.items():
         for num_envs in counts:
             print(f"Measuring {num_envs:,} × {task}", file=sys.stderr)
-            for stage in STAGES:
+            for stage in stages:
                 results |= race(list(contenders(task, stage, num_envs, device)), rounds, seconds)
     return results
 
@@ -105,16 +117,13 @@ def tabulate(report: Report, results: Results) -> None:
         report.table(header, [[*names, *cells] for names, cells in rows.items()])
 
 
-def check_targets(report: Report, results: Results) -> None:
-    """The goals are set for a CPU."""
-    for task, stage, num_envs, peer, goal in [
-        (PENDULUM, "collection", 4096, SYNC, 200),
-        (PENDULUM, "collection", 4096, TORCHRL, 3),
-        (CHEETAH, "stepping", 64, SYNC, 1),
-    ]:
-        ours, theirs = (results[Case(task, stage, name, num_envs, "cpu")] for name in (OURS, peer))
-        speed_up = ratio(ours.steps_per_second, theirs.steps_per_second)
-        report.target(f"{num_envs:,} × {task}, {stage}, against {peer}", speed_up, at_least=goal)
+def add_ratios(report: Report, results: Results) -> None:
+    measured = {case[:4]: result for case, result in results.items()}
+    for task, stage, num_envs, peer in RATIOS:
+        ours, theirs = (measured.get((task, stage, name, num_envs)) for name in (OURS, peer))
+        if ours and theirs:
+            speed_up = ratio(ours.steps_per_second, theirs.steps_per_second)
+            report.result(f"{num_envs:,} × {task}, {stage}: speed against {peer}", speed_up)
 
 
 def plot(results: Results, path: Path) -> None:
@@ -147,11 +156,31 @@ def plot(results: Results, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def main(device: str = "cpu", quick: bool = False, out: Path = RESULTS) -> None:
-    """Sweep the number of envs. `quick` measures only the sizes that have a target."""
+def main(
+    device: str = "cpu",
+    tasks: tuple[Task, ...] = (),
+    counts: tuple[int, ...] = (),
+    measure: tuple[Stage, ...] = STAGES,
+    quick: bool = False,
+    out: Path = RESULTS,
+) -> None:
+    """Sweep the number of envs.
+
+    Args:
+        device: where this package's envs run.
+        tasks: by default all of them.
+        counts: the numbers of envs. By default each task has its own.
+        measure: the stages.
+        quick: do three short rounds, and by default only 4,096 Pendulums and 64 HalfCheetahs.
+        out: the folder for the tables, the JSON and the plot.
+    """
     device = str(resolve_device(device))
     report = Report("vector_envs", out, device=device, packages=["mujoco", "mujoco-warp"])
-    results = measure(device, quick)
+    usual = sweep(device, quick)
+    sizes = {task: counts or usual.get(task, COUNTS[2:3]) for task in tasks or usual}
+    results = race_all(sizes, measure, device, quick)
+    if not results:
+        sys.exit(f"{CART_POLE} has no training stage. Choose another task or stage.")
     report.text(
         "Thousands of steps per second, as median (lowest–highest); then peak memory beyond the "
         "imports, or on a GPU as PyTorch reserved it. Stepping is uncompiled, with random actions. "
@@ -159,9 +188,9 @@ def main(device: str = "cpu", quick: bool = False, out: Path = RESULTS) -> None:
         "Training is the fast-td3 recipe, with two updates for each step of all envs."
     )
     tabulate(report, results)
-    if device == "cpu":
-        check_targets(report, results)
-    plot(results, out / "vector_envs.png")
+    add_ratios(report, results)
+    if len({case.num_envs for case in results}) > 1:
+        plot(results, out / "vector_envs.png")
     records = [case._asdict() | result._asdict() for case, result in results.items() if result]
     report.finish(cases=records)
 

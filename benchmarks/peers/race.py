@@ -30,10 +30,10 @@ class Race:
     size: str
     device: str
     timings: Sequence[str]  # "update", "run" or both
-    cold: bool  # whether `caches` is empty
     rounds: int
     round_seconds: float
-    caches: Path
+    caches: Path  # kept from run to run
+    empty_caches: Path | None  # given if starts are timed
     logs: Path
 
     def run(self, names: Sequence[str]) -> dict[str, Result]:
@@ -55,8 +55,8 @@ class Race:
             }
             for (name, timing), seconds in interleave(tasks, rounds=self.rounds).items():
                 results[name].seconds[timing] = seconds
-            if self.cold:
-                for name, worker in workers.items():
+            for name, worker in workers.items():
+                if results[name].startup_seconds:
                     results[name].peak_bytes["warm"] = worker.ask("memory")
         return results
 
@@ -72,7 +72,7 @@ class Race:
         worker = self._fastest([self._start(job, cleanup) for job in jobs])
 
         result = Result(worker.job.threads)
-        if self.cold:
+        if self.empty_caches and contender.times_start:
             if contender.compiles:
                 result.startup_seconds["cold"] = worker.startup_seconds
                 result.peak_bytes["cold"] = worker.ask("memory")
@@ -84,7 +84,8 @@ class Race:
     def _start(self, job: Job, cleanup: ExitStack) -> Worker:
         console.print(f"{self.size}: starting {job.contender.label}, threads: {job.threads}")
         name = f"{job.contender_name}-{job.size_name}-{job.threads}"
-        worker = Worker(job, self.logs / f"{name}.log", self.caches / name)
+        caches = self.empty_caches if job.contender.times_start else None
+        worker = Worker(job, self.logs / f"{name}.log", (caches or self.caches) / name)
         return cleanup.enter_context(closing(worker))
 
     def _fastest(self, workers: list[Worker]) -> Worker:

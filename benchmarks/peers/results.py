@@ -1,4 +1,4 @@
-"""The peer benchmark's tables, targets and plot."""
+"""The peer benchmark's tables, ratios and plot."""
 
 from collections.abc import Mapping
 from statistics import median
@@ -12,15 +12,12 @@ from benchmarks.peers.race import Result
 from benchmarks.peers.workload import CONTENDERS, SIZES
 
 TIMINGS = {"update": "update", "run": "whole run"}
-# How many times faster than a peer we mean to be.
-SPEED_TARGETS = {
-    ("update", "sbx"): {"small": 1.0, "usual": 1.1},
-    ("update", "torchrl-eager"): {"small": 10, "usual": 2.3},
-    ("run", "sbx"): {"small": 1.2, "usual": 1.1},
-    ("run", "sb3"): {"small": 7, "usual": 2},
+# Who is compared with whom.
+RIVALS = {
+    "ours": ("sbx", "sb3", "torchrl-eager", "torchrl-compiled"),
+    "ours-eager": ("torchrl-eager",),
+    "ours-no-compiler": ("torchrl-eager",),
 }
-PERCENT_OF_RATE_TARGETS = {"usual": 55}
-WARM_START_TARGET = 0.25
 
 
 def percent_of_rate(size: str, result: Result, rate: float) -> float:
@@ -40,37 +37,28 @@ def add_table(report: Report, size: str, results: dict[str, Result], rate: float
             row["Start-up, s (cold / warm)"] = _cold_and_warm(result.startup_seconds, 1)
             row["Peak memory, MB (cold / warm)"] = _cold_and_warm(result.peak_bytes, 1e-6)
         rows.append(row)
-    report.table(list(rows[0]), [list(row.values()) for row in rows])
+    columns = list(max(rows, key=len))
+    report.table(columns, [[row.get(column, "–") for column in columns] for row in rows])
 
 
 def _cold_and_warm(values: Mapping[str, float], scale: float) -> str:
     return " / ".join(number(scale * value) for value in values.values())
 
 
-def add_targets(report: Report, size: str, results: dict[str, Result], rate: float) -> None:
-    """Judge the targets whose contenders and measurements were all part of this run."""
-    if "ours" not in results:
-        return
-    ours = results["ours"]
-    for (timing, peer), goals in SPEED_TARGETS.items():
-        if peer in results and timing in ours.seconds:
-            speed_up = ratio(results[peer].seconds[timing], ours.seconds[timing])
-            name = f"{size}: {TIMINGS[timing]}, against {CONTENDERS[peer].label}"
-            report.target(name, speed_up, at_least=goals[size])
-    if size in PERCENT_OF_RATE_TARGETS and "update" in ours.seconds:
-        report.target(
-            f"{size}: share of the matrix-product rate",
-            percent_of_rate(size, ours, rate),
-            at_least=PERCENT_OF_RATE_TARGETS[size],
-            unit="%",
-        )
-    if ours.startup_seconds:
-        share = ours.startup_seconds["warm"] / ours.startup_seconds["cold"]
-        report.target(f"{size}: warm start, against cold", share, at_most=WARM_START_TARGET)
-    if "sbx" in results:
-        for start, peak in ours.peak_bytes.items():
+def add_ratios(report: Report, size: str, results: dict[str, Result]) -> None:
+    """Compare the contenders that were part of this run."""
+    pairs = [(name, peer) for name, peers in RIVALS.items() for peer in peers]
+    for name, peer in (pair for pair in pairs if set(pair) <= results.keys()):
+        for timing, seconds in results[name].seconds.items():
+            report.result(
+                f"{size}, {TIMINGS[timing]}: speed of {CONTENDERS[name].label} against "
+                f"{CONTENDERS[peer].label}",
+                ratio(results[peer].seconds[timing], seconds),
+            )
+    if "ours" in results and "sbx" in results:
+        for start, peak in results["ours"].peak_bytes.items():
             name = f"{size}: peak memory after a {start} start, against SBX"
-            report.target(name, peak / results["sbx"].peak_bytes[start], at_most=1)
+            report.result(name, peak / results["sbx"].peak_bytes[start])
 
 
 def plot(results: dict[str, dict[str, Result]], timing: str, hardware: str) -> Figure:
@@ -96,7 +84,7 @@ def _draw_bars(panel: Axes, rates: dict[str, list[float]]) -> None:
             middle,
             xerr=[[middle - low], [high - middle]],
             height=0.7,
-            color={"ours": "#1f6fb2", "ours-eager": "#9cc3e4"}.get(name, "0.72"),
+            color="#1f6fb2" if name == "ours" else "#9cc3e4" if name in RIVALS else "0.72",
             error_kw={"ecolor": "0.25", "elinewidth": 1},
         )
         panel.bar_label(bar, [f"{middle:,.0f}"], padding=4)

@@ -8,18 +8,32 @@ from collections.abc import Callable
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule, TensorDictSequential
-from torchrl._utils import compile_with_warmup
+from torchrl import compile_with_warmup
 from torchrl.collectors import Collector
-from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
+from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer, TensorSpec
 from torchrl.envs import DoubleToFloat, GymEnv, TransformedEnv
 from torchrl.modules import MLP, AdditiveGaussianModule, TanhModule, ValueOperator
 from torchrl.objectives import SoftUpdate, TD3Loss
 
 from benchmarks.peers import workload
-from benchmarks.peers.workload import CHUNK, Job, OnChunk
+from benchmarks.peers.workload import CHUNK, Job, OnChunk, Size
 
 # The compiler's mode in TorchRL's script. On a GPU it replays CUDA graphs.
 COMPILE_MODE = "reduce-overhead"
+
+
+def make_networks(
+    size: Size, spec: TensorSpec, device: str
+) -> tuple[TensorDictSequential, ValueOperator]:
+    def mlp(inputs: int, outputs: int) -> MLP:
+        cells = list(size.hidden_sizes)
+        return MLP(inputs, outputs, num_cells=cells, activation_class=torch.nn.ReLU, device=device)
+
+    actor = TensorDictSequential(
+        TensorDictModule(mlp(size.observations, size.actions), ["observation"], ["action"]),
+        TanhModule(["action"], spec=spec),
+    )
+    return actor, ValueOperator(mlp(size.observations + size.actions, 1), ["observation", "action"])
 
 
 def make_update(loss: TD3Loss, job: Job) -> Callable[[TensorDictBase, bool], None]:
@@ -51,18 +65,7 @@ def train(job: Job, on_chunk: OnChunk) -> None:
     env = TransformedEnv(GymEnv(size.env), DoubleToFloat())
     env.set_seed(0)
     spec = env.action_spec.to(job.device)
-
-    def mlp(inputs: int, outputs: int) -> MLP:
-        cells = list(size.hidden_sizes)
-        return MLP(
-            inputs, outputs, num_cells=cells, activation_class=torch.nn.ReLU, device=job.device
-        )
-
-    actor = TensorDictSequential(
-        TensorDictModule(mlp(size.observations, size.actions), ["observation"], ["action"]),
-        TanhModule(["action"], spec=spec),
-    )
-    critic = ValueOperator(mlp(size.observations + size.actions, 1), ["observation", "action"])
+    actor, critic = make_networks(size, spec, job.device)
     loss = TD3Loss(actor, critic, action_spec=spec, loss_function="l2")
     loss.make_value_estimator(gamma=workload.GAMMA)
     update = make_update(loss, job)

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -17,6 +16,22 @@ from benchmarks.peers.workload import CHUNK, Job
 
 class WorkerError(RuntimeError):
     """A contender's process ended before it answered."""
+
+
+def cache_variables(cache: Path) -> dict[str, str]:
+    """Make a process keep all that it compiles in one folder."""
+    cache = cache.resolve()
+    cache.mkdir(parents=True, exist_ok=True)
+    return {
+        "TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor"),
+        "JAX_COMPILATION_CACHE_DIR": str(cache / "jax"),
+        "XDG_CACHE_HOME": str(cache),
+        "TMPDIR": str(cache),  # Inductor keeps its precompiled headers there
+    }
+
+
+def thread_variables(threads: int) -> dict[str, str]:
+    return {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}
 
 
 class Worker:
@@ -30,19 +45,13 @@ class Worker:
 
     def __init__(self, job: Job, log: Path, cache: Path) -> None:
         self.job, self._log = job, log
-        cache = cache.resolve()
-        cache.mkdir(parents=True, exist_ok=True)
-        variables = {
-            "OMP_NUM_THREADS": str(job.threads),
-            "MKL_NUM_THREADS": str(job.threads),
-            "TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor"),
-            "JAX_COMPILATION_CACHE_DIR": str(cache / "jax"),
-            "TMPDIR": str(cache),  # Inductor keeps its precompiled headers there
-        }
+        variables = cache_variables(cache) | thread_variables(job.threads)
+        if not job.contender.finds_compiler:
+            variables["CXX"] = str(cache / "absent-compiler")
         start = time.perf_counter()
         with log.open("w") as output:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", __name__, json.dumps(asdict(job))],
+                [sys.executable, "-m", __name__, job.to_json()],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=output,
@@ -107,4 +116,4 @@ def serve(job: Job) -> None:
 
 
 if __name__ == "__main__":
-    serve(Job(**json.loads(sys.argv[1])))
+    serve(Job.from_json(sys.argv[1]))

@@ -1,7 +1,4 @@
 import json
-import math
-
-import pytest
 
 from benchmarks import harness
 from benchmarks.harness import Report, interleave, ratio, seconds_per_call, spread
@@ -39,19 +36,9 @@ def test_work_queued_on_a_device_counts(monkeypatch):
     assert seconds_per_call(call, seconds=4, device="cuda") == 3
 
 
-@pytest.mark.parametrize(
-    ("measured", "limit", "met"),
-    [
-        (1.1, {"at_least": 1.1}, True),
-        (1.099, {"at_least": 1.1}, False),
-        (1.26, {"at_most": 1.25}, False),
-        (-5, {"at_most": 0}, True),
-        (math.nan, {"at_most": 1}, False),
-    ],
-)
-def test_a_target_is_marked_met_or_missed(tmp_path, capsys, measured, limit, met):
+def test_a_result_is_printed_and_stored(tmp_path, capsys):
     report = Report("example", tmp_path)
-    report.target("speed", measured, **limit)
+    report.result("speed", 1.2345)
     report.finish()
-    assert json.loads((tmp_path / "example.json").read_text())["targets"][0]["met"] is met
-    assert ("missed" not in capsys.readouterr().out) is met
+    assert json.loads((tmp_path / "example.json").read_text())["summary"][0]["measured"] == 1.2345
+    assert "| speed | 1.23× |\n" in capsys.readouterr().out
