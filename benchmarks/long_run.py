@@ -26,8 +26,7 @@ from benchmarks.harness import (
     spread,
 )
 from benchmarks.replay import transitions
-from modularl_td3 import Run, train
-from modularl_td3.recipes.catalog import TD3
+from modularl_td3 import Run, TD3Recipe, train
 from modularl_td3.storage.metrics_file import read_metrics
 from modularl_td3.training.loop import Loop
 
@@ -90,7 +89,7 @@ def measure_ageing(report: Report, rows: int, runs: Path) -> dict[str, Any]:
 
 def measure_full_checkpoint(report: Report, runs: Path) -> dict[str, float]:
     """The dearest checkpoint that the defaults give: one with a full buffer."""
-    rows = transitions(TD3.buffer_size or 0)[0]
+    rows = transitions(TD3Recipe.buffer_size or 0)[0]
     with timed_saves() as saves:
         run = train(
             "HalfCheetah-v5",
@@ -101,7 +100,7 @@ def measure_full_checkpoint(report: Report, runs: Path) -> dict[str, float]:
             out=runs / "full",
         )
     rate = median(read_metrics(run.path / "metrics.csv")["steps_per_second"][1:])
-    interval = TD3().derived(num_envs=1)["checkpoint_every"] / rate
+    interval = TD3Recipe().derived(num_envs=1)["checkpoint_every"] / rate
     report.text(
         f"With the defaults on HalfCheetah-v5 and a full buffer, a checkpoint takes "
         f"{max(saves):.2f} s. At {rate:.0f} steps a second, one falls due every {interval:.0f} s."

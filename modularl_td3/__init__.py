@@ -14,54 +14,86 @@ if TYPE_CHECKING:
     from modularl_td3.errors import RunError as RunError
     from modularl_td3.launch.runs import resume as resume
     from modularl_td3.launch.runs import train as train
+    from modularl_td3.learners.dqn import DQNLearner as DQNLearner
+    from modularl_td3.learners.ppo import PPOLearner as PPOLearner
     from modularl_td3.learners.pruning import ActorPruner as ActorPruner
     from modularl_td3.learners.stepper import TD3Stepper as TD3Stepper
     from modularl_td3.learners.td3 import TD3Learner as TD3Learner
     from modularl_td3.modules.architecture import Architecture as Architecture
+    from modularl_td3.modules.exploration import EpisodeNoise as EpisodeNoise
+    from modularl_td3.modules.exploration import EpsilonGreedy as EpsilonGreedy
     from modularl_td3.modules.exploration import GaussianNoise as GaussianNoise
     from modularl_td3.modules.exploration import OUNoise as OUNoise
     from modularl_td3.modules.history import HistoryWindow as HistoryWindow
     from modularl_td3.modules.networks import make_actor as make_actor
+    from modularl_td3.modules.networks import make_categorical_actor as make_categorical_actor
     from modularl_td3.modules.networks import make_critic as make_critic
+    from modularl_td3.modules.networks import make_q_network as make_q_network
+    from modularl_td3.modules.networks import make_value_network as make_value_network
     from modularl_td3.objectives.categorical import CategoricalTD3Loss as CategoricalTD3Loss
     from modularl_td3.objectives.noise import TargetNoise as TargetNoise
     from modularl_td3.objectives.soft_update import SoftUpdate as SoftUpdate
     from modularl_td3.objectives.td3 import TD3Loss as TD3Loss
     from modularl_td3.policies.loading import load_policy as load_policy
+    from modularl_td3.recipes.actor_critic import ActorCriticRecipe as ActorCriticRecipe
+    from modularl_td3.recipes.base import Recipe as Recipe
+    from modularl_td3.recipes.ddpg import DDPGRecipe as DDPGRecipe
+    from modularl_td3.recipes.dqn import DQNRecipe as DQNRecipe
+    from modularl_td3.recipes.fast_td3 import FastTD3Recipe as FastTD3Recipe
+    from modularl_td3.recipes.off_policy import OffPolicyRecipe as OffPolicyRecipe
+    from modularl_td3.recipes.ppo import PPORecipe as PPORecipe
+    from modularl_td3.recipes.td3 import TD3Recipe as TD3Recipe
     from modularl_td3.replay.nstep import NStep as NStep
     from modularl_td3.replay.prioritized import PrioritizedSampler as PrioritizedSampler
     from modularl_td3.replay.ring import RecentMemory as RecentMemory
     from modularl_td3.replay.schedule import UpdateSchedule as UpdateSchedule
     from modularl_td3.replay.success import SuccessMemory as SuccessMemory
+    from modularl_td3.settings.declaration import setting as setting
     from modularl_td3.training.run import Run as Run
 
 _HOMES = {
+    "ActorCriticRecipe": "recipes.actor_critic",
     "ActorPruner": "learners.pruning",
     "Architecture": "modules.architecture",
     "CategoricalTD3Loss": "objectives.categorical",
+    "DDPGRecipe": "recipes.ddpg",
+    "DQNLearner": "learners.dqn",
+    "DQNRecipe": "recipes.dqn",
     "DeviceCollector": "collectors.device",
+    "EpisodeNoise": "modules.exploration",
+    "EpsilonGreedy": "modules.exploration",
+    "FastTD3Recipe": "recipes.fast_td3",
     "GaussianNoise": "modules.exploration",
     "HistoryWindow": "modules.history",
     "InputError": "errors",
     "NStep": "replay.nstep",
     "OUNoise": "modules.exploration",
+    "OffPolicyRecipe": "recipes.off_policy",
+    "PPOLearner": "learners.ppo",
+    "PPORecipe": "recipes.ppo",
     "PrioritizedSampler": "replay.prioritized",
     "RecentMemory": "replay.ring",
+    "Recipe": "recipes.base",
     "Run": "training.run",
     "RunError": "errors",
     "SoftUpdate": "objectives.soft_update",
     "SuccessMemory": "replay.success",
     "TD3Learner": "learners.td3",
     "TD3Loss": "objectives.td3",
+    "TD3Recipe": "recipes.td3",
     "TD3Stepper": "learners.stepper",
     "TargetNoise": "objectives.noise",
     "TensorEnv": "envs.tensor_env",
     "UpdateSchedule": "replay.schedule",
     "load_policy": "policies.loading",
     "make_actor": "modules.networks",
+    "make_categorical_actor": "modules.networks",
     "make_critic": "modules.networks",
     "make_env": "envs.make",
+    "make_q_network": "modules.networks",
+    "make_value_network": "modules.networks",
     "resume": "launch.runs",
+    "setting": "settings.declaration",
     "train": "launch.runs",
 }
 __all__ = list(_HOMES)

@@ -1,4 +1,4 @@
-"""Errors that name their cause and its mend. The command line prints them without a traceback."""
+"""Errors that name their cause and its fix. The command line prints them without a traceback."""
 
 import difflib
 import importlib

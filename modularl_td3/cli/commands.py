@@ -7,6 +7,9 @@ from typing import Any
 from modularl_td3.console import console
 from modularl_td3.errors import InputError
 from modularl_td3.launch.resolve import resolve
+from modularl_td3.launch.stored import saved_actor
+from modularl_td3.recipes.run_settings import RunSettings
+from modularl_td3.settings.declaration import settings_of
 from modularl_td3.settings.import_names import named_function
 from modularl_td3.storage.folder import RunFolder
 from modularl_td3.storage.settings_file import read_settings
@@ -17,11 +20,11 @@ def train(out: str | None = None, config: str | None = None, **flags: Any) -> No
     out_in_file = from_file.pop("out", None)
     if not isinstance(out_in_file, str | None):
         raise InputError(f"out is {out_in_file!r}, but must be a folder's name in quotes.")
-    settings = resolve(from_file, flags)
+    recipe = resolve(from_file, flags)
 
     from modularl_td3.launch.runs import start
 
-    _say_where(start(settings, out or out_in_file).path)
+    _say_where(start(recipe, out or out_in_file).path)
 
 
 def resume(path: str, **options: Any) -> None:
@@ -41,16 +44,22 @@ def evaluate(
     as_json: bool = False,
     video: str | None = None,
 ) -> None:
-    settings = resolve(read_settings(RunFolder.open(path).settings))
+    saved, source = read_settings(RunFolder.open(path).settings), _policy_file(path, best)
+    # Only these, so that a recipe, critic or loss need not be importable.
+    env, env_kwargs, eval_episodes = (
+        settings_of(RunSettings)[name].convert(saved.get(name, getattr(RunSettings, name)))
+        for name in ("env", "env_kwargs", "eval_episodes")
+    )
 
+    from modularl_td3.envs.make import bind_env
     from modularl_td3.policies.loading import load_policy
     from modularl_td3.training import evaluation
     from modularl_td3.training.progress import format_return
 
     returns = evaluation.evaluate(
-        load_policy(_policy_file(path, best)),
-        named_function("env", settings.env),
-        episodes=settings.eval_episodes if episodes is None else episodes,
+        load_policy(source, actor=saved_actor(saved, source)),
+        bind_env(named_function("env", env), env_kwargs),
+        episodes=eval_episodes if episodes is None else episodes,
         device=device,
         seed=seed,
         video=video,
@@ -64,11 +73,11 @@ def evaluate(
 
 
 def export(path: str, file: str, best: bool = False) -> None:
-    source = _policy_file(path, best)
+    saved, source = read_settings(RunFolder.open(path).settings), _policy_file(path, best)
 
     from modularl_td3.policies import export as exporter
 
-    exporter.export(source, file)
+    exporter.export(source, file, actor=saved_actor(saved, source))
     console.print(f"Wrote {file}")
 
 

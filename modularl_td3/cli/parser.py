@@ -1,16 +1,15 @@
-"""The commands' arguments. The flags of `train` are made from the recipes' settings."""
+"""The commands' arguments."""
 
 import argparse
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from importlib import metadata
 from typing import Any, NoReturn
 
+from modularl_td3.cli.flags import add_settings, number
 from modularl_td3.errors import InputError, suggest
-from modularl_td3.launch.resolve import as_text
-from modularl_td3.recipes.catalog import RECIPES
-from modularl_td3.settings.declaration import Setting, Sizes, settings_of
+from modularl_td3.recipes.base import Recipe
+from modularl_td3.storage.settings_file import read_settings
 
 
 class Parser(argparse.ArgumentParser):
@@ -35,17 +34,18 @@ def parse(argv: Sequence[str]) -> dict[str, Any]:
         commands[function].set_defaults(command=function)
         return commands[function]
 
-    _add_settings(command("train", "train", "Train a policy into a new run folder."), argv)
+    train = command("train", "train", "Train a policy into a new run folder.")
+    add_settings(train, _named_recipe(argv) if argv[:1] == ["train"] else Recipe.recipe)
 
     resume = command("resume", "resume", "Go on with a run as if it had never stopped.")
     resume.add_argument("path", metavar="DIR")
-    resume.add_argument("--steps", type=_number, metavar="N", help="a new total for the run")
-    resume.add_argument("--checkpoint", type=_number, metavar="STEP", help="instead of the latest")
+    resume.add_argument("--steps", type=number, metavar="N", help="a new total for the run")
+    resume.add_argument("--checkpoint", type=number, metavar="STEP", help="instead of the latest")
 
     score = command("eval", "evaluate", "Score a run's policy, without exploration.")
     score.add_argument("path", metavar="DIR")
-    score.add_argument("--episodes", type=_number, metavar="N", help="[the run's eval_episodes]")
-    score.add_argument("--seed", type=_number, metavar="N", help="fixes the episodes [0]")
+    score.add_argument("--episodes", type=number, metavar="N", help="[the run's eval_episodes]")
+    score.add_argument("--seed", type=number, metavar="N", help="fixes the episodes [0]")
     score.add_argument("--device", help="for an environment that is not Gymnasium's [cpu]")
     score.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
     score.add_argument("--video", metavar="FILE", help="record the first episode: .mp4 or .gif")
@@ -73,61 +73,11 @@ def parse(argv: Sequence[str]) -> dict[str, Any]:
     return vars(arguments)
 
 
-def _add_settings(parser: Parser, argv: Sequence[str]) -> None:
-    """Every recipe's flags are accepted, and the help shows those of the recipe that is named."""
-    named = re.search(r"--recipe[ =](\S+)", " ".join(argv))
-    recipe = named[1] if named and named[1] in RECIPES else "td3"
-    shown = settings_of(RECIPES[recipe])
-    parser.usage = "%(prog)s ENV [--recipe R] [--out DIR] [--config FILE] [--SETTING VALUE ...]"
-    parser.epilog = (
-        f"These are the settings of {recipe}, with its defaults in square brackets; a task's "
-        "preset may change them. Add --recipe R to see another recipe's."
-    )
-    parser.add_argument("env", nargs="?", metavar="ENV", help=shown["env"].rule.help)
-    parser.add_argument("--recipe", metavar="R", help=f"{', '.join(RECIPES)} [td3]")
-    parser.add_argument("--out", metavar="DIR", help="the run's folder (a new one under runs/)")
-    parser.add_argument("--config", metavar="FILE", help="settings in TOML, which flags override")
-
-    everything = {name: s for kind in RECIPES.values() for name, s in settings_of(kind).items()}
-    titles = dict.fromkeys(setting.section for setting in shown.values())
-    sections = {title: parser.add_argument_group(title) for title in titles}
-    for name, setting in (everything | shown).items():
-        if name not in ("env", "recipe"):
-            group = sections[setting.section] if name in shown else parser
-            text = _help(setting) if name in shown else argparse.SUPPRESS
-            group.add_argument(f"--{name.replace('_', '-')}", help=text, **_reading(setting))
-
-
-def _help(setting: Setting) -> str:
-    choices = f": {', '.join(setting.rule.choices)}" if setting.rule.choices else ""
-    default = "" if setting.default is None else f" [{as_text(setting.default)}]"
-    return setting.rule.help + choices + default
-
-
-def _reading(setting: Setting) -> dict[str, Any]:
-    if setting.kind is bool:
-        return {"action": argparse.BooleanOptionalAction}
-    if setting.kind == Sizes:
-        return {"nargs": "+", "action": _ReadSizes, "metavar": "N"}
-    if setting.kind in (int, float):
-        return {"type": _number, "metavar": "N" if setting.kind is int else "X"}
-    return {"metavar": "NAME"}
-
-
-class _ReadSizes(argparse.Action):
-    """Takes `64 64`, `64,64` and `[64,64]` alike."""
-
-    def __call__(self, parser: Any, namespace: Any, values: Any, option: Any = None) -> None:
-        words = re.findall(r"[^\s,\[\]()]+", " ".join(values))
-        if len(words) > 1 and re.search(r":|-v\d+$", words[-1]):
-            parser.error(f"{option} takes every word after it, so put {words[-1]} first")
-        setattr(namespace, self.dest, [_number(word) for word in words])
-
-
-def _number(text: str) -> Any:
-    """Anything else passes through, for the setting's own check to explain."""
-    with suppress(ValueError):
-        return int(text.replace(",", "") if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", text) else text)
-    with suppress(ValueError):
-        return int(number) if (number := float(text)).is_integer() else number
-    return text
+def _named_recipe(argv: Sequence[str]) -> Any:
+    """The recipe decides which flags there are, so it is looked for first."""
+    parser = Parser(prog="modularl-td3 train", add_help=False)
+    parser.add_argument("--recipe")
+    parser.add_argument("--config")
+    given = vars(parser.parse_known_args(argv)[0])
+    from_file = read_settings(given["config"]) if "config" in given else {}
+    return (from_file | given).get("recipe", Recipe.recipe)

@@ -1,4 +1,4 @@
-"""Builds the environment, the algorithm and the collector that some settings ask for."""
+"""Builds the environment, the algorithm and the collector that a recipe asks for."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,12 +13,13 @@ from modularl_td3.collectors.ray_workers import RayWorkerCollector
 from modularl_td3.collectors.serving import seed_everything
 from modularl_td3.envs.gym import pitfalls
 from modularl_td3.envs.gym.adapter import GymnasiumAdapter
-from modularl_td3.envs.make import EnvSource, make_env, resolve_device
-from modularl_td3.launch.resolve import complete
-from modularl_td3.recipes import actor_critic, dqn, ppo
-from modularl_td3.recipes.catalog import DQN, PPOTransformer
-from modularl_td3.recipes.parts import Task
-from modularl_td3.recipes.settings import ActorCriticSettings, Settings
+from modularl_td3.envs.make import EnvSource, bind_env, make_env, resolve_device
+from modularl_td3.errors import InputError
+from modularl_td3.launch.resolve import complete, with_parts_imported
+from modularl_td3.launch.trial import tried
+from modularl_td3.recipes.base import Recipe
+from modularl_td3.recipes.catalog import RECIPES
+from modularl_td3.recipes.spaces import Spaces
 from modularl_td3.settings.import_names import named_function
 from modularl_td3.training.algorithms import Algorithm
 from modularl_td3.training.loop import Collector
@@ -26,65 +27,71 @@ from modularl_td3.training.loop import Collector
 
 @dataclass(frozen=True)
 class Assembly:
-    settings: Settings  # with nothing left to derive
+    recipe: Recipe  # with nothing left to derive, and its parts named as they were given
     env_source: EnvSource
-    task: Task
+    spaces: Spaces
     algorithm: Algorithm
     collector: Collector
 
 
 @contextmanager
-def assembled(settings: Settings) -> Iterator[Assembly]:
+def assembled(recipe: Recipe, *, trial: bool = False) -> Iterator[Assembly]:
     """Environments and workers end with the block, and PyTorch gets its threads back."""
-    source = named_function("env", settings.env)
-    device = resolve_device(settings.device)
-    assert settings.num_envs is not None
-    seed_everything(settings.seed)
+    source = bind_env(named_function("env", recipe.env), recipe.env_kwargs)
+    device = resolve_device(recipe.device)
+    assert recipe.num_envs is not None
+    seed_everything(recipe.seed)
     with ExitStack() as cleanup:
         # Workers build their own environments. This one then only shows its specs.
-        size, where = (1, "cpu") if settings.workers else (settings.num_envs, device)
+        size, where = (1, "cpu") if recipe.workers else (recipe.num_envs, device)
         env = make_env(
-            source, num_envs=size, device=where, backend=settings.backend, seed=settings.seed
+            source, num_envs=size, device=where, backend=recipe.backend, seed=recipe.seed
         )
         cleanup.callback(env.close, raise_if_closed=False)
-        num_envs = max(settings.num_envs, env.batch_size[0] * (settings.workers or 1))
-        settings = complete(settings, num_envs=num_envs, threads=torch.get_num_threads())
+        num_envs = max(recipe.num_envs, env.batch_size[0] * (recipe.workers or 1))
+        recipe = complete(recipe, num_envs=num_envs, threads=torch.get_num_threads())
         cleanup.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(settings.threads or 1)
+        torch.set_num_threads(recipe.threads or 1)
 
         if isinstance(env, GymnasiumAdapter):
-            env.set_seed(settings.seed * size)  # rows count up from it; runs must share none
+            env.set_seed(recipe.seed * size)  # rows count up from it; runs must share none
             pitfalls.warn_of_statistics(env)
-            if callable(source) and settings.eval_every:
+            if callable(source) and recipe.eval_every:
                 pitfalls.require_new_instances(env, source)
 
-        task = Task.of(env, settings, device)
-        algorithm = _build(settings, task)
+        spaces = Spaces.of(env, recipe, device)
+        _require_fitting_actions(recipe, spaces)
+        if trial:
+            recipe = tried(recipe, spaces)
+            spaces = spaces.sized_by(recipe)
+        algorithm = with_parts_imported(recipe).assemble(spaces)
         policy = algorithm.acting_policy.to(device)
         options: dict[str, Any] = {
-            "frames_per_batch": settings.frames_per_batch,
-            "compile": settings.compile,
+            "frames_per_batch": recipe.frames_per_batch,
+            "compile": recipe.compile,
         }
         collector: Collector
-        if settings.workers:
-            options |= {"workers": settings.workers, "backend": settings.backend, "device": device}
-            options |= {"envs_per_worker": num_envs // settings.workers, "seed": settings.seed}
-            if settings.ray_address:
+        if recipe.workers:
+            options |= {"workers": recipe.workers, "backend": recipe.backend, "device": device}
+            options |= {"envs_per_worker": num_envs // recipe.workers, "seed": recipe.seed}
+            if recipe.ray_address:
                 collector = RayWorkerCollector(
-                    source, policy, address=settings.ray_address, **options
+                    source, policy, address=recipe.ray_address, **options
                 )
             else:
                 collector = WorkerCollector(source, policy, **options)
             cleanup.callback(collector.shutdown)
         else:
             collector = DeviceCollector(env, policy, **options)
-        yield Assembly(settings, source, task, algorithm, collector)
+        yield Assembly(recipe, source, spaces, algorithm, collector)
 
 
-def _build(settings: Settings, task: Task) -> Algorithm:
-    if isinstance(settings, DQN):
-        return dqn.build(settings, task)
-    if isinstance(settings, PPOTransformer):
-        return ppo.build(settings, task)
-    assert isinstance(settings, ActorCriticSettings)
-    return actor_critic.build(settings, task)
+def _require_fitting_actions(recipe: Recipe, spaces: Spaces) -> None:
+    discrete = bool(spaces.architecture.num_actions)
+    if recipe.discrete != discrete:
+        needs, has = ("continuous", "discrete") if discrete else ("discrete", "continuous")
+        fitting = [name for name, kind in RECIPES.items() if kind.discrete == discrete]
+        raise InputError(
+            f"The recipe {recipe.recipe} needs {needs} actions, but this environment's are {has}. "
+            f"Use --recipe {' or '.join(fitting)}."
+        )

@@ -1,145 +1,182 @@
 """From the recipe's defaults, a preset, a file and flags to the settings of one run."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise
-from typing import Any, TypeVar
+from itertools import pairwise, takewhile
+from typing import Any
 
 from modularl_td3.console import console
 from modularl_td3.errors import InputError, suggest
-from modularl_td3.recipes.catalog import RECIPES
-from modularl_td3.recipes.presets import Values, preset_for
-from modularl_td3.recipes.settings import Settings
+from modularl_td3.recipes.base import Recipe
+from modularl_td3.recipes.catalog import RECIPES, find_recipe
 from modularl_td3.settings.declaration import settings_of
+from modularl_td3.settings.import_names import import_named, short_name
 
-Recipe = TypeVar("Recipe", bound=Settings)
+Values = dict[str, Any]
 
-SIDE_RATES = ("actor_lr", "critic_lr")
 RAY_WORKERS = 2
 WORK_PER_THREAD = 4_000_000  # multiply-adds in a forward pass; less does not repay the waking
 
 
-def resolve(*layers: Mapping[str, Any]) -> Settings:
+def resolve(*layers: Mapping[str, Any]) -> Recipe:
     """Check each layer of given values, and lay each over those before it."""
-    name = _last(layers, "recipe")
-    if not isinstance(name, str) or name not in RECIPES:
-        raise InputError(
-            f"recipe is {name!r}, but must be one of {', '.join(RECIPES)}. "
-            + suggest(str(name), RECIPES)
-        )
-    given = [_checked(layer, name) for layer in layers]
-    env = _last(given, "env")
+    name, kind = find_recipe(_last(layers, "recipe", Recipe))
+    given = [_checked(layer, name, kind) for layer in layers]
+    env, device, has_preset = (_last(given, key, kind) for key in ("env", "device", "preset"))
     if env is None:
         raise InputError("No environment is given. Name one, such as Pendulum-v1.")
-    preset = preset_for(name, env, _last(given, "device")) if _last(given, "preset") else {}
+    preset = preset_of(kind, env, device) if has_preset else {}
 
-    values: Values = {}
+    values = defaults_of(kind)
     origins: dict[str, int] = {}  # 0 for the preset, and from 1 for the user's layers
-    for rank, layer in enumerate([_checked(preset, name), *given]):
-        if "lr" in layer:  # or a rate for one side, from further down, would outlast it
-            sides = set(SIDE_RATES) & settings_of(RECIPES[name]).keys()
-            layer = dict.fromkeys(sides) | layer
-        values |= layer
+    for rank, layer in enumerate([_checked(preset, name, kind), *given]):
+        # Or a rate for one side, from further down, would outlast a new rate for both.
+        layer = dict.fromkeys(side for key in layer for side in _splits(kind, key)) | layer
+        for key, value in layer.items():
+            are_tables = isinstance(value, dict) and isinstance(values[key], dict)
+            values[key] = values[key] | value if are_tables else value
         origins |= dict.fromkeys(layer, rank)
-    settings = RECIPES[name](**values)
-    _refuse_ignored(settings, origins)
-    settings = _with_envs(settings, origins)
+    recipe = kind(**values | {"recipe": name})
+    _refuse_ignored(recipe, origins)
+    recipe = _with_envs(recipe, origins)
 
-    used = [key for key, value in applied(settings).items() if origins.get(key) == 0]
+    used = [key for key in applied(recipe) if origins.get(key) == 0]
     if used:
-        listed = ", ".join(f"{key} {as_text(getattr(settings, key))}" for key in used)
+        listed = ", ".join(f"{key} {as_text(getattr(recipe, key))}" for key in used)
         console.print(f"Preset for {name} on this task (--no-preset drops it): {listed}")
-    return settings
+    return recipe
 
 
-def complete(settings: Recipe, *, num_envs: int, threads: int) -> Recipe:
+def defaults_of(kind: type[Recipe]) -> Values:
+    return {name: known.convert(known.default) for name, known in settings_of(kind).items()}
+
+
+def preset_of(kind: type[Recipe], env: object, device: str) -> Values:
+    """A default that a subclass changes wins over the presets that it inherits."""
+    heirs = list(
+        takewhile(lambda base: not {"presets", "preset_for"} & vars(base).keys(), kind.mro())
+    )
+    preset = kind.preset_for(env if isinstance(env, str) else None, device)
+    return {k: value for k, value in preset.items() if not any(k in vars(heir) for heir in heirs)}
+
+
+def complete(recipe: Recipe, *, num_envs: int, threads: int) -> Recipe:
     """Fill in what depends on the environments that were built, and on this machine."""
-    widths = (*settings.hidden_sizes, 1)
+    widths = (*recipe.hidden_sizes, 1)
     work = sum(inputs * outputs for inputs, outputs in pairwise(widths))
-    work += 4 * settings.history * settings.history_size**2
-    useful = max(1, settings.batch_size * work // WORK_PER_THREAD)
-    derived = settings.derived(num_envs) | {"threads": min(threads, useful)}
-    values: Values = {
-        key: value for key, value in derived.items() if getattr(settings, key) is None
-    }
-    frames = settings.frames_per_batch or values["frames_per_batch"]
+    work += 4 * recipe.history * recipe.history_size**2
+    useful = max(1, recipe.batch_size * work // WORK_PER_THREAD)
+    derived = recipe.derived(num_envs) | {"threads": min(threads, useful)}
+    values: Values = {key: value for key, value in derived.items() if getattr(recipe, key) is None}
+    frames = recipe.frames_per_batch or values["frames_per_batch"]
     values["frames_per_batch"] = num_envs * math.ceil(frames / num_envs)
-    if settings.frames_per_batch not in (None, values["frames_per_batch"]):
+    if recipe.frames_per_batch not in (None, values["frames_per_batch"]):
         console.print(
             f"frames_per_batch rises from {frames:,} to {values['frames_per_batch']:,}, "
             f"because the {num_envs:,} environments step together."
         )
-    return replace(settings, num_envs=num_envs, **values)
+    return replace(recipe, num_envs=num_envs, **values)
 
 
-def applied(settings: Settings) -> Values:
-    """Return the settings that have a value and an effect."""
+def applied(recipe: Recipe) -> Values:
+    """Return the settings that have a value and an effect. A recipe implies its own parts."""
+    implied = parts_of(recipe).keys() - given_parts(recipe).keys()
     return {
         name: value
-        for name, value in vars(settings).items()
-        if value is not None and _unmet(settings, name) is None
+        for name, value in vars(recipe).items()
+        if value is not None and name not in implied and _unmet(recipe, name) is None
     }
+
+
+def parts_of(recipe: Recipe) -> Values:
+    """Return the functions and classes that the recipe calls, or their names."""
+    known = settings_of(type(recipe))
+    return {name: part for name, part in vars(recipe).items() if known[name].is_part and part}
+
+
+def given_parts(recipe: Recipe) -> Values:
+    """Return the parts that are not the recipe's own."""
+    known = settings_of(type(recipe))
+
+    def is_own(name: str, part: Any) -> bool:
+        own, named = known[name].default, short_name(part)
+        return part is own or (own and named == short_name(own) and not named.startswith("<"))
+
+    return {name: part for name, part in parts_of(recipe).items() if not is_own(name, part)}
+
+
+def with_parts_imported(recipe: Recipe) -> Recipe:
+    named = {name: part for name, part in parts_of(recipe).items() if isinstance(part, str)}
+    return replace(recipe, **{name: import_named(name, part) for name, part in named.items()})
 
 
 def as_text(value: object) -> str:
     """Write a value as a flag takes it."""
-    return " ".join(map(str, value)) if isinstance(value, tuple) else str(value)
+    if isinstance(value, tuple):
+        return " ".join(map(str, value))
+    return short_name(value) if callable(value) else str(value)
 
 
-def _last(layers: Any, name: str) -> Any:
+def _last(layers: Sequence[Mapping[str, Any]], name: str, kind: type[Recipe]) -> Any:
     found = (layer[name] for layer in reversed(layers) if name in layer)
-    return next(found, getattr(Settings, name))
+    return next(found, getattr(kind, name))
 
 
-def _checked(layer: Mapping[str, Any], recipe: str) -> Values:
-    known = settings_of(RECIPES[recipe])
+def _checked(layer: Mapping[str, Any], recipe: str, kind: type[Recipe]) -> Values:
+    known = settings_of(kind)
     for name in layer:
         if name not in known:
-            others = [other for other, kind in RECIPES.items() if name in settings_of(kind)]
+            others = [other for other, built_in in RECIPES.items() if name in settings_of(built_in)]
             fault = f"{name!r} is not a setting."
             if others:
                 fault = f"{name} does not apply to {recipe}, only to {', '.join(others)}."
             raise InputError(f"{fault} {suggest(name, known)}")
-    values = {name: known[name].convert(value) for name, value in layer.items()}
+    values = {name: known[name].convert(value) for name, value in layer.items() if name != "recipe"}
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _unmet(settings: Settings, name: str) -> tuple[str, str] | None:
+def _splits(kind: type[Recipe], name: str) -> list[str]:
+    return [other for other, known in settings_of(kind).items() if known.rule.splits == name]
+
+
+def _unmet(recipe: Recipe, name: str) -> tuple[str, str] | None:
     """Return the setting that switches this one off, and the way to switch it on."""
-    if name == "lr" and all(getattr(settings, side, None) is not None for side in SIDE_RATES):
-        return "actor_lr", "left out"
-    needs = settings_of(type(settings))[name].rule.needs
+    sides = _splits(type(recipe), name)
+    if sides and all(getattr(recipe, side) is not None for side in sides):
+        return sides[0], "left out"
+    needs = settings_of(type(recipe))[name].rule.needs
     if not needs:
         return None
     switch, *values = needs
-    value = getattr(settings, switch)
+    value = getattr(recipe, switch)
     if value not in values if values else not value:
-        return _unmet(settings, switch) or (switch, " or ".join(values) or "above 0")
-    return _unmet(settings, switch)
+        on = " or ".join(values) or ("true" if value is False else "above 0")
+        return _unmet(recipe, switch) or (switch, on)
+    return _unmet(recipe, switch)
 
 
-def _refuse_ignored(settings: Settings, origins: dict[str, int]) -> None:
+def _refuse_ignored(recipe: Recipe, origins: dict[str, int]) -> None:
     """A later layer may switch off what an earlier one set up. Nothing else may go unused."""
     for name, rank in origins.items():
-        if rank and (unmet := _unmet(settings, name)) and origins.get(unmet[0], 0) <= rank:
+        if rank and (unmet := _unmet(recipe, name)) and origins.get(unmet[0], 0) <= rank:
             raise InputError(
                 f"{name} has no effect unless {unmet[0]} is {unmet[1]}. "
                 f"Change {unmet[0]}, or leave {name} out."
             )
 
 
-def _with_envs(settings: Recipe, origins: dict[str, int]) -> Recipe:
-    workers = settings.workers
+def _with_envs(recipe: Recipe, origins: dict[str, int]) -> Recipe:
+    workers = recipe.workers
     if workers is None:
-        workers = RAY_WORKERS if settings.ray_address else 0
-    if settings.ray_address and not workers:
+        workers = RAY_WORKERS if recipe.ray_address else 0
+    if recipe.ray_address and not workers:
         raise InputError("ray_address has no effect with 0 workers. Set workers to 1 or more.")
     processes = max(workers, 1)
-    num_envs = settings.num_envs or processes
+    num_envs = recipe.num_envs or processes
     if num_envs % processes and origins.get("num_envs"):
         raise InputError(
             f"num_envs is {num_envs}, but counts the environments of all {workers} workers. "
             f"Make it a multiple of {workers}."
         )
-    return replace(settings, workers=workers, num_envs=num_envs + -num_envs % processes)
+    return replace(recipe, workers=workers, num_envs=num_envs + -num_envs % processes)

@@ -1,110 +1,142 @@
-"""The wiring of TD3, its variants and DDPG."""
+"""What TD3, its variants and DDPG share."""
+
+from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-from tensordict.nn import TensorDictModule
-from torch import nn
+import modularl_td3 as td3
 
-from modularl_td3.errors import InputError
-from modularl_td3.learners.pruning import ActorPruner
-from modularl_td3.learners.td3 import TD3Learner
-from modularl_td3.modules.exploration import EpisodeNoise, GaussianNoise, OUNoise
-from modularl_td3.modules.networks import make_actor, make_critic
-from modularl_td3.objectives.categorical import CategoricalTD3Loss
-from modularl_td3.objectives.td3 import TD3Loss
-from modularl_td3.recipes.catalog import TD3, FastTD3
-from modularl_td3.recipes.parts import Task, learning_rate, make_memories
-from modularl_td3.recipes.settings import ActorCriticSettings
-from modularl_td3.training.algorithms import OffPolicy
+if TYPE_CHECKING:
+    from tensordict.nn import TensorDictModule
+    from torch import nn
+    from torchrl.data import TensorSpec
 
 
-def build(settings: ActorCriticSettings, task: Task) -> OffPolicy:
-    if settings.bf16 and task.device.type != "cuda":
-        raise InputError(f"bf16 is for CUDA, but device is '{task.device}'. Leave it out.")
-    memories = make_memories(settings, task)
-    actor = make_actor(task.architecture).to(task.device)
-    learner = TD3Learner(
-        _loss(settings, task, actor),
-        actor_lr=learning_rate(settings, settings.actor_lr),
-        critic_lr=learning_rate(settings, settings.critic_lr),
-        tau=settings.tau,
-        policy_delay=settings.policy_delay if isinstance(settings, TD3) else 1,
-        batch_size=settings.batch_size,
-        actor_max_grad_norm=settings.actor_max_grad_norm,
-        critic_max_grad_norm=settings.critic_max_grad_norm,
-        actor_weight_decay=settings.actor_weight_decay,
-        critic_weight_decay=settings.critic_weight_decay,
-        decoupled_weight_decay=settings.optimizer == "adamw",
-        autocast=torch.bfloat16 if settings.bf16 else None,
-        compile=settings.compile,
+class ActorCriticRecipe(td3.OffPolicyRecipe, section="Actor and critics"):
+    """A deterministic actor and its critics, in a `TD3Loss` and a `TD3Learner`.
+
+    As it stands it has one critic, no smoothing and no delay. A subclass adds to what
+    `make_critics`, `loss_arguments` and `learner_arguments` return.
+    """
+
+    loss: Callable = td3.setting("modularl_td3:TD3Loss", "a class with TD3Loss's arguments")
+    actor_lr: float | None = td3.setting(None, "the actor's learning rate (lr)", splits="lr")
+    critic_lr: float | None = td3.setting(None, "the critics' learning rate (lr)", splits="lr")
+    critic_hidden_sizes: tuple[int, ...] | None = td3.setting(
+        None, "the critics' widths (hidden_sizes)", positive=True
     )
-    return OffPolicy(
-        make_actor,
-        task.architecture,
-        actor,
-        learner,
-        memories,
-        noise=_noise(settings, task),
-        action_spec=task.action_spec,
-        warmup_steps=settings.warmup_steps or 0,
-        pruner=_pruner(settings, learner),
+    actor_max_grad_norm: float = td3.setting(0.0, "clip the actor's gradient to this norm")
+    critic_max_grad_norm: float = td3.setting(0.0, "clip the critics' gradient to this norm")
+    actor_weight_decay: float = td3.setting(0.0, "the actor's weight decay")
+    critic_weight_decay: float = td3.setting(0.0, "the critics' weight decay")
+    optimizer: str = td3.setting(
+        "adam", "adamw decouples the weight decay", choices=("adam", "adamw")
+    )
+    bf16: bool = td3.setting(False, "run the update's networks in bfloat16, on CUDA")
+    exploration: str = td3.setting(
+        "gaussian", "the kind of action noise", choices=("gaussian", "ou", "per-env")
+    )
+    exploration_noise: float = td3.setting(0.1, "its σ (per-env: the largest), in half-ranges")
+    min_noise: float = td3.setting(0.001, "the smallest σ", needs=("exploration", "per-env"))
+    ou_theta: float = td3.setting(0.15, "the pull towards 0", most=1, needs=("exploration", "ou"))
+    noise_decay_steps: int = td3.setting(
+        0, "steps over which σ falls linearly", needs=("exploration", "gaussian", "ou")
+    )
+    noise_floor: float = td3.setting(
+        0.1, "the share of σ that is left then", most=1, needs=("noise_decay_steps",)
+    )
+    prune_sparsity: float = td3.setting(0.0, "prune until this share of the actor is zero", most=1)
+    prune_amount: float = td3.setting(
+        0.1,
+        "the survivors' share that a round takes",
+        positive=True,
+        most=1,
+        needs=("prune_sparsity",),
+    )
+    prune_start: int = td3.setting(
+        100_000, "the step of the first round", needs=("prune_sparsity",)
+    )
+    prune_every: int = td3.setting(
+        10_000, "steps between rounds", positive=True, needs=("prune_sparsity",)
     )
 
+    def make_learner(
+        self, actor: TensorDictModule, architecture: td3.Architecture, action_spec: TensorSpec
+    ) -> td3.TD3Learner:
+        critics = self.make_critics(architecture)
+        loss = self.loss(actor, critics, action_spec=action_spec, **self.loss_arguments())
+        return td3.TD3Learner(loss, **self.learner_arguments())
 
-def _loss(settings: ActorCriticSettings, task: Task, actor: TensorDictModule) -> TD3Loss:
-    def critics(count: int, outputs: int = 1) -> list[TensorDictModule]:
-        widths = settings.critic_hidden_sizes or settings.hidden_sizes
-        architecture = replace(task.architecture, hidden_sizes=widths)
-        return [make_critic(architecture, outputs).to(task.device) for _ in range(count)]
+    def make_critics(self, architecture: td3.Architecture) -> list[TensorDictModule]:
+        return [self.make_critic(architecture)]
 
-    options: dict[str, Any] = {"action_spec": task.action_spec, "gamma": settings.gamma}
-    if settings.replay == "lap":
-        options["loss_function"] = "smooth_l1"
-    if not isinstance(settings, TD3):
-        return TD3Loss(actor, critics(1), policy_noise=0, **options)
-    options |= {"policy_noise": settings.policy_noise, "noise_clip": settings.noise_clip}
-    if not isinstance(settings, FastTD3):
-        return TD3Loss(actor, critics(settings.num_critics), **options)
-    if settings.replay == "lap":
-        raise InputError("lap needs a Huber loss, which fast-td3 has not. Use replay prioritized.")
-    options |= {"atoms": settings.atoms, "v_min": settings.v_min, "v_max": settings.v_max}
-    return CategoricalTD3Loss(actor, critics(settings.num_critics, settings.atoms), **options)
+    def make_critic(self, architecture: td3.Architecture, **options: Any) -> TensorDictModule:
+        widths = self.critic_hidden_sizes or self.hidden_sizes
+        return super().make_critic(replace(architecture, hidden_sizes=widths), **options)
 
+    def loss_arguments(self) -> dict[str, Any]:
+        huber = {"loss_function": "smooth_l1"} if self.replay == "lap" else {}
+        has_own_noise = "target_noise" in getattr(self.loss, "keywords", ())
+        return {"gamma": self.gamma, **huber, **({} if has_own_noise else self.smoothing())}
 
-def _noise(settings: ActorCriticSettings, task: Task) -> nn.Module:
-    sigma = settings.exploration_noise
-    if settings.exploration == "per-env":
-        if settings.min_noise > sigma:
-            raise InputError(
-                f"min_noise is {settings.min_noise}, above exploration_noise {sigma}. Lower it."
-            )
-        return EpisodeNoise(task.action_spec, sigma_min=settings.min_noise, sigma_max=sigma)
-    decay: dict[str, Any] = {}
-    if settings.noise_decay_steps:
-        floor = sigma * settings.noise_floor
-        decay = {"final_sigma": floor, "decay_steps": settings.noise_decay_steps}
-    if settings.exploration == "ou":
-        return OUNoise(task.action_spec, theta=settings.ou_theta, sigma=sigma, **decay)
-    return GaussianNoise(task.action_spec, sigma=sigma, **decay)
+    def smoothing(self) -> dict[str, float]:
+        """Return the loss's arguments for its default target noise."""
+        return {"policy_noise": 0}
 
+    def learner_arguments(self) -> dict[str, Any]:
+        import torch
 
-def _pruner(settings: ActorCriticSettings, learner: TD3Learner) -> ActorPruner | None:
-    if not settings.prune_sparsity:
-        return None
-    pruner = ActorPruner(
-        learner,
-        amount=settings.prune_amount,
-        final_sparsity=settings.prune_sparsity,
-        start=settings.prune_start,
-        every=settings.prune_every,
-    )
-    if (reached := pruner.scheduled_sparsity(settings.steps)) < settings.prune_sparsity:
-        warnings.warn(
-            f"Pruning reaches only {reached:.0%} in {settings.steps:,} steps. "
-            "Lower prune_start or prune_every, or train for longer.",
-            stacklevel=1,
+        if self.bf16 and not self.device.startswith("cuda"):
+            raise td3.InputError(f"bf16 is for CUDA, but device is '{self.device}'. Leave it out.")
+        return {
+            "actor_lr": self.learning_rate(self.actor_lr),
+            "critic_lr": self.learning_rate(self.critic_lr),
+            "betas": self.adam_betas,
+            "eps": self.adam_eps,
+            "tau": self.tau,
+            "policy_delay": 1,
+            "batch_size": self.batch_size,
+            "actor_max_grad_norm": self.actor_max_grad_norm,
+            "critic_max_grad_norm": self.critic_max_grad_norm,
+            "actor_weight_decay": self.actor_weight_decay,
+            "critic_weight_decay": self.critic_weight_decay,
+            "decoupled_weight_decay": self.optimizer == "adamw",
+            "autocast": torch.bfloat16 if self.bf16 else None,
+            "compile": self.compile,
+        }
+
+    def make_exploration(self, action_spec: TensorSpec) -> nn.Module:
+        sigma = self.exploration_noise
+        if self.exploration == "per-env":
+            if self.min_noise > sigma:
+                raise td3.InputError(
+                    f"min_noise is {self.min_noise}, above exploration_noise {sigma}. Lower it."
+                )
+            return td3.EpisodeNoise(action_spec, sigma_min=self.min_noise, sigma_max=sigma)
+        decay: dict[str, Any] = {}
+        if self.noise_decay_steps:
+            decay = {"final_sigma": sigma * self.noise_floor, "decay_steps": self.noise_decay_steps}
+        if self.exploration == "ou":
+            return td3.OUNoise(action_spec, theta=self.ou_theta, sigma=sigma, **decay)
+        return td3.GaussianNoise(action_spec, sigma=sigma, **decay)
+
+    def make_pruner(self, learner: td3.TD3Learner) -> td3.ActorPruner | None:
+        if not self.prune_sparsity:
+            return None
+        pruner = td3.ActorPruner(
+            learner,
+            amount=self.prune_amount,
+            final_sparsity=self.prune_sparsity,
+            start=self.prune_start,
+            every=self.prune_every,
         )
-    return pruner
+        if (reached := pruner.scheduled_sparsity(self.steps)) < self.prune_sparsity:
+            warnings.warn(
+                f"Pruning reaches only {reached:.0%} in {self.steps:,} steps. "
+                "Lower prune_start or prune_every, or train for longer.",
+                stacklevel=1,
+            )
+        return pruner

@@ -1,40 +1,76 @@
-"""The wiring of DQN."""
+"""DQN, on TorchRL's loss."""
 
-from modularl_td3.learners.dqn import DQNLearner
-from modularl_td3.modules.exploration import EpsilonGreedy
-from modularl_td3.modules.networks import make_q_network
-from modularl_td3.recipes.catalog import DQN
-from modularl_td3.recipes.parts import Task, learning_rate, make_memories
-from modularl_td3.training.algorithms import OffPolicy
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, ClassVar
+
+import modularl_td3 as td3
+
+if TYPE_CHECKING:
+    from tensordict.nn import TensorDictModule
+    from torchrl.data import TensorSpec
 
 
-def build(settings: DQN, task: Task) -> OffPolicy:
-    memories = make_memories(settings, task)
-    network = make_q_network(task.architecture).to(task.device)
-    learner = DQNLearner(
-        network,
-        gamma=settings.gamma,
-        double_dqn=settings.double_dqn,
-        loss_function="smooth_l1" if settings.replay == "lap" else "l2",
-        lr=learning_rate(settings),
-        max_grad_norm=settings.max_grad_norm,
-        tau=settings.tau,
-        batch_size=settings.batch_size,
-        compile=settings.compile,
+class DQNRecipe(td3.OffPolicyRecipe, section="DQN"):
+    """The recipe `dqn`. Its `actor` is the Q network, and it has no critic."""
+
+    discrete = True
+
+    double_dqn: bool = td3.setting(True, "let the online network choose the target's action")
+    max_grad_norm: float = td3.setting(10.0, "clip each network's gradient to this norm")
+    epsilon: float = td3.setting(1.0, "the first chance of a random action", most=1)
+    final_epsilon: float = td3.setting(0.05, "the last", most=1)
+    epsilon_decay_steps: int = td3.setting(
+        100_000, "steps from the one to the other", positive=True
     )
-    noise = EpsilonGreedy(
-        task.action_spec,
-        epsilon=settings.epsilon,
-        final_epsilon=settings.final_epsilon,
-        decay_steps=settings.epsilon_decay_steps,
+
+    updates_per_step = 0.25
+    actor: Callable = td3.setting(
+        "modularl_td3:make_q_network",
+        "the function that builds the Q network",
+        writes=("action_value", "action"),
     )
-    return OffPolicy(
-        make_q_network,
-        task.architecture,
-        network,
-        learner,
-        memories,
-        noise=noise,
-        action_spec=task.action_spec,
-        warmup_steps=settings.warmup_steps or 0,
-    )
+    critic: ClassVar = None  # type: ignore[misc, assignment]
+    critic_keys: ClassVar = None  # type: ignore[misc]
+
+    presets: ClassVar = {
+        "CartPole-v1": {
+            "steps": 40_000,
+            "hidden_sizes": (64, 64),
+            "normalize": True,
+            "batch_size": 128,
+            "lr": 1e-3,
+            "lr_decay_updates": 20_000,
+            "tau": 0.02,
+            "warmup_steps": 1000,
+            "updates_per_step": 0.5,
+            "n_steps": 5,
+            "epsilon_decay_steps": 10_000,
+        }
+    }
+
+    def make_learner(
+        self, actor: TensorDictModule, architecture: td3.Architecture, action_spec: TensorSpec
+    ) -> td3.DQNLearner:
+        return td3.DQNLearner(
+            actor,
+            gamma=self.gamma,
+            double_dqn=self.double_dqn,
+            loss_function="smooth_l1" if self.replay == "lap" else "l2",
+            lr=self.learning_rate(),
+            betas=self.adam_betas,
+            eps=self.adam_eps,
+            max_grad_norm=self.max_grad_norm,
+            tau=self.tau,
+            batch_size=self.batch_size,
+            compile=self.compile,
+        )
+
+    def make_exploration(self, action_spec: TensorSpec) -> td3.EpsilonGreedy:
+        return td3.EpsilonGreedy(
+            action_spec,
+            epsilon=self.epsilon,
+            final_epsilon=self.final_epsilon,
+            decay_steps=self.epsilon_decay_steps,
+        )

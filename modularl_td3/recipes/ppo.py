@@ -1,33 +1,72 @@
-"""The wiring of PPO."""
+"""PPO with a history encoder, on TorchRL's loss."""
 
-from modularl_td3.errors import InputError
-from modularl_td3.learners.ppo import PPOLearner
-from modularl_td3.modules.networks import make_categorical_actor, make_value_network
-from modularl_td3.recipes.catalog import PPOTransformer
-from modularl_td3.recipes.parts import Task, learning_rate
-from modularl_td3.training.algorithms import OnPolicy
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, ClassVar
+
+import modularl_td3 as td3
+
+if TYPE_CHECKING:
+    from tensordict.nn import TensorDictModule
+    from torchrl.data import TensorSpec
+
+CART_POLE = {
+    "steps": 60_000,
+    "num_envs": 16,
+    "hidden_sizes": (64,),
+    "history": 4,
+    "history_size": 32,
+}
 
 
-def build(settings: PPOTransformer, task: Task) -> OnPolicy:
-    if not 2 <= settings.batch_size <= (settings.frames_per_batch or 0):
-        raise InputError(
-            f"batch_size is {settings.batch_size:,}, but PPO cuts its batches out of the "
-            f"{settings.frames_per_batch:,} frames_per_batch. Choose from 2 up to that."
-        )
-    actor = make_categorical_actor(task.architecture).to(task.device)
-    critic = make_value_network(task.architecture).to(task.device)
-    learner = PPOLearner(
-        actor,
-        critic,
-        gamma=settings.gamma,
-        gae_lambda=settings.gae_lambda,
-        clip_epsilon=settings.clip_epsilon,
-        entropy_weight=settings.entropy_weight,
-        epochs=settings.epochs,
-        actor_lr=learning_rate(settings, settings.actor_lr),
-        critic_lr=learning_rate(settings, settings.critic_lr),
-        max_grad_norm=settings.max_grad_norm,
-        batch_size=settings.batch_size,
-        compile=settings.compile,
+class PPORecipe(td3.Recipe, section="PPO"):
+    """The recipe `ppo-transformer`."""
+
+    discrete = True
+
+    actor_lr: float | None = td3.setting(3e-4, "the actor's learning rate", splits="lr")
+    critic_lr: float | None = td3.setting(1e-3, "the critic's learning rate", splits="lr")
+    max_grad_norm: float = td3.setting(0.5, "clip each network's gradient to this norm")
+    gae_lambda: float = td3.setting(0.95, "λ of the advantage estimate", most=1)
+    clip_epsilon: float = td3.setting(0.2, "how far a probability ratio counts", positive=True)
+    entropy_weight: float = td3.setting(0.01, "the weight of the entropy bonus")
+    epochs: int = td3.setting(10, "passes over each collected batch", positive=True)
+
+    frames_per_batch = 2048
+    history = 8
+    actor: Callable = td3.setting(
+        "modularl_td3:make_categorical_actor",
+        "the function that builds the actor",
+        writes=("action", "action_log_prob"),
     )
-    return OnPolicy(make_categorical_actor, task.architecture, actor, learner)
+    critic: Callable = td3.setting(
+        "modularl_td3:make_value_network", "the one that builds the critic", writes=("state_value",)
+    )
+
+    presets: ClassVar = {"CartPole-v1": CART_POLE, "CartPoleNoVel-v1": CART_POLE}
+
+    def make_learner(
+        self, actor: TensorDictModule, architecture: td3.Architecture, action_spec: TensorSpec
+    ) -> td3.PPOLearner:
+        if not 2 <= self.batch_size <= (self.frames_per_batch or 0):
+            raise td3.InputError(
+                f"batch_size is {self.batch_size:,}, but PPO cuts its batches out of the "
+                f"{self.frames_per_batch:,} frames_per_batch. Choose from 2 up to that."
+            )
+        return td3.PPOLearner(
+            actor,
+            self.make_critic(architecture),
+            gamma=self.gamma,
+            gae_lambda=self.gae_lambda,
+            clip_epsilon=self.clip_epsilon,
+            entropy_weight=self.entropy_weight,
+            epochs=self.epochs,
+            actor_lr=self.learning_rate(self.actor_lr),
+            critic_lr=self.learning_rate(self.critic_lr),
+            betas=self.adam_betas,
+            eps=self.adam_eps,
+            max_grad_norm=self.max_grad_norm,
+            batch_size=self.batch_size,
+            compile=self.compile,
+        )

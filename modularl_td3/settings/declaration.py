@@ -1,116 +1,103 @@
-"""What a setting may be, and when it applies."""
+"""Declaring settings: each is an annotated attribute of a class."""
 
-import math
-import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
-from numbers import Integral, Real
+import inspect
+from collections.abc import Callable
+from dataclasses import MISSING, dataclass, field, fields
+from functools import cache
 from types import NoneType, UnionType
-from typing import Any, get_args
+from typing import Any, ClassVar, Union, dataclass_transform, get_args, get_origin, get_type_hints
 
 from modularl_td3.errors import InputError, suggest
+from modularl_td3.settings.values import Rule, Setting
 
-Sizes = tuple[int, ...]
-LARGEST_COUNT = 2**62
-
-
-@dataclass(frozen=True)
-class Rule:
-    help: str
-    least: float = 0
-    most: float = math.inf
-    positive: bool = False
-    choices: tuple[str, ...] = ()
-    # Another setting, then the values with which this one applies: by default any but 0.
-    needs: tuple[str, ...] = ()
-    takes_objects: bool = False  # from Python, in place of the name that a file would hold
+SCALARS = (bool, int, float, str)
+ARGUMENTS = ("out", "config", "callback", "help", "command", "path", "checkpoint", "format_version")
 
 
 def setting(default: Any, help: str, **limits: Any) -> Any:
+    """Declare a setting of a recipe. Its annotation gives its type.
+
+    Args:
+        help: What `--help` says of it.
+        least, most, below, positive: The limits of a number, which by default is at least 0.
+        choices: The values that a `str` may have.
+        needs: Another setting, then the values with which this one applies: by default any but 0.
+        splits: A setting that this one and its like divide up, as `actor_lr` does `lr`.
+        writes: For a function that builds a network, the keys that the network must write.
+
+    >>> import modularl_td3 as td3
+    >>> class Penalised(td3.TD3Recipe):
+    ...     penalty: float = td3.setting(0.1, "the weight of the penalty", most=1)
+    >>> Penalised.penalty
+    0.1
+    """
     return field(default=default, metadata={"rule": Rule(help, **limits)})
 
 
-@dataclass(frozen=True)
-class Setting:
-    """One field of a recipe's dataclass."""
+@dataclass_transform(kw_only_default=True, frozen_default=True)
+class Settings:
+    """Each subclass is a frozen dataclass. `section` heads its new settings in `--help`."""
 
-    name: str
-    default: Any
-    kind: Any  # bool, int, float, str or Sizes
-    optional: bool
-    rule: Rule
-    section: str
+    section: ClassVar[str]
 
-    def convert(self, value: Any) -> Any:
-        """Return the value in the setting's own type, or say what is wrong with it."""
-        if isinstance(value, os.PathLike):
-            value = os.fspath(value)
-        is_plain = isinstance(value, str | Real | list | tuple | NoneType)
-        if (value is None and self.optional) or (self.rule.takes_objects and not is_plain):
-            return value
-        converted = self._converted(value)
-        if converted is None:
-            nearest = suggest(str(value), self.rule.choices)
-            raise InputError(
-                f"{self.name} is {value!r}, but must be {self.allowed()}. {nearest}".strip()
-            )
-        return converted
-
-    def allowed(self) -> str:
-        rule = self.rule
-        if self.kind is bool:
-            return "true or false"
-        if self.kind is str:
-            return f"one of {', '.join(rule.choices)}" if rule.choices else "a name"
-        if self.kind == Sizes:
-            return "a list of whole numbers above 0, such as [256, 256]"
-        limits = ["above 0"] if rule.positive else [f"at least {rule.least:g}"]
-        limits = [] if rule.least == -math.inf else limits
-        limits += [f"at most {rule.most:,.10g}"] if rule.most < math.inf else []
-        noun = "a whole number" if self.kind is int else "a finite number"
-        return f"{noun} that is {' and '.join(limits)}" if limits else noun
-
-    def _converted(self, value: Any) -> Any:
-        rule = self.rule
-        if self.kind is bool:
-            return value if isinstance(value, bool) else None
-        if self.kind is str:
-            is_name = isinstance(value, str) and value
-            return value if is_name and value in (rule.choices or [value]) else None
-        if self.kind == Sizes:
-            if not isinstance(value, Sequence) or isinstance(value, str):
-                return None
-            sizes = tuple(_number(size, int) or 0 for size in value)
-            return sizes if min(sizes, default=0) > 0 else None
-        number = _number(value, self.kind)
-        if number is None or (rule.positive and number <= 0):
-            return None
-        return number if rule.least <= number <= rule.most else None
+    def __init_subclass__(cls, section: str | None = None) -> None:
+        cls.section = section or cls.__name__
+        inherited, own, hints = _fields(cls), inspect.get_annotations(cls), get_type_hints(cls)
+        for name, value in vars(cls).items():
+            if name in inherited:  # or a dataclass would keep the parent's default
+                own.setdefault(name, hints[name])
+            elif name not in own and _looks_like_a_setting(cls, name, value):
+                raise InputError(
+                    f"{cls.__name__}.{name} has no annotation, and no base class has that setting. "
+                    f"Annotate it with its type, or with ClassVar. {suggest(name, inherited)}"
+                )
+        cls.__annotations__ = own
+        dataclass(frozen=True, kw_only=True)(cls)
 
 
-def settings_of(recipe: type) -> dict[str, Setting]:
-    """Describe a dataclass's fields. One that only changes a default keeps its parent's rule."""
+@cache
+def settings_of(kind: Any) -> dict[str, Setting]:
+    """Describe a class's settings. One that only changes a default keeps its parent's rule."""
     described: dict[str, Setting] = {}
-    for own in fields(recipe):
-        home = next(base for base in reversed(recipe.__mro__) if own.name in _fields(base))
-        kinds = get_args(own.type) if isinstance(own.type, UnionType) else (own.type,)
-        rule = _fields(home)[own.name].metadata["rule"]
-        section = (home.__doc__ or "").partition("\n")[0]
+    hints = get_type_hints(kind)
+    for own in fields(kind):
+        name = f"{kind.__name__}.{own.name}"
+        homes = [base for base in kind.__mro__ if own.name in _fields(base)]
+        rules = (_fields(base)[own.name].metadata.get("rule") for base in homes)
+        rule = next(filter(None, rules), Rule("", least=float("-inf")))
+        if own.default is MISSING:
+            raise InputError(f"The setting {name} has no default. Give it one, such as None.")
+        if own.name in ARGUMENTS:
+            raise InputError(f"The setting {name} is named like an argument of a run. Rename it.")
+        for other in filter(None, (*rule.needs[:1], rule.splits)):
+            if other not in hints:
+                raise InputError(f"{name} refers to {other!r}, no setting. {suggest(other, hints)}")
         described[own.name] = Setting(
-            own.name, own.default, kinds[0], NoneType in kinds, rule, section
+            own.name, own.default, rule, homes[-1].section, **_type(name, hints[own.name])
         )
     return described
 
 
+def _type(name: str, hint: Any) -> dict[str, Any]:
+    options = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+    kind, *others = (option for option in options if option is not NoneType)
+    origin, items = get_origin(kind) or kind, get_args(kind)
+    described = {"kind": origin, "optional": NoneType in options}
+    if not others and origin in (*SCALARS, dict, Callable):
+        return described
+    if not others and origin is tuple and set(items) - {...} in ({int}, {float}, {str}):
+        return described | {"item": items[0], "length": None if ... in items else len(items)}
+    raise InputError(
+        f"The setting {name} is annotated {hint}, but must be a bool, int, float, str, dict, "
+        "Callable or a tuple of numbers or of names, such as tuple[int, ...]. It may allow None."
+    )
+
+
+def _looks_like_a_setting(cls: type, name: str, value: object) -> bool:
+    is_new = not any(hasattr(base, name) for base in cls.__bases__)
+    is_plain = isinstance(value, (*SCALARS, tuple, list))
+    return is_new and is_plain and name[0].islower() and name != "section"
+
+
 def _fields(base: type) -> dict[str, Any]:
     return getattr(base, "__dataclass_fields__", {})
-
-
-def _number(value: Any, kind: type) -> Any:
-    """A count may come as 1e6."""
-    is_number = isinstance(value, Real) and not isinstance(value, bool)
-    is_count = kind is int or isinstance(value, Integral)
-    if not is_number or not abs(value) < (LARGEST_COUNT if is_count else math.inf):
-        return None
-    is_whole = float(value).is_integer()
-    return kind(value) if is_whole or kind is float else None

@@ -6,9 +6,10 @@ from typing import Any
 
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictSequential
-from torch import nn
-from torchrl.data import TensorSpec
+from torch import Tensor, nn
+from torchrl.data import TensorDictReplayBuffer, TensorSpec
 
+from modularl_td3.columns import flat
 from modularl_td3.errors import InputError
 from modularl_td3.learners.base import Learner, ReplayLearner
 from modularl_td3.learners.ppo import PPOLearner
@@ -19,9 +20,18 @@ from modularl_td3.modules.history import HistoryWindow
 from modularl_td3.policies.loading import ActorFactory
 from modularl_td3.replay.memories import Memories
 
+Scalars = dict[str, Tensor]
+
+# The environment gives these fields of an architecture, and the settings the others.
+SPACES = ("observations", "action_shape", "action_low", "action_high", "num_actions")
+REHEARSED_UPDATES = 4  # enough for the usual delays
+
 
 class Algorithm(ABC):
     """A learner, the network that `actor` built for it to train, and the policy that collects."""
+
+    replay_buffer: TensorDictReplayBuffer | None = None
+    status_names: tuple[str, ...] = ()  # what `status` has besides the count of updates
 
     def __init__(
         self,
@@ -36,11 +46,13 @@ class Algorithm(ABC):
         self._windows = [HistoryWindow(architecture)] if architecture.history else []
         self.acting_policy = TensorDictSequential(*self._windows, network, *exploration)
 
-    def learn(self, batch: TensorDictBase, step: int) -> list[TensorDictBase]:
+    def learn(self, batch: TensorDictBase, step: int) -> list[Scalars]:
         """Take the [env, time] batch that brought the run to `step`. Return the metrics."""
-        for window in self._windows:
-            window.add_next(batch)
-        return self._learn(batch, step)
+        return list(map(_by_column, self._learn(self._with_next_windows(batch), step)))
+
+    def rehearse(self, batch: TensorDictBase) -> Scalars:
+        """Learn from a batch at once, whatever the schedule."""
+        return self.learn(batch, batch.numel())[0]
 
     def cut(self, num_envs: int) -> None:  # noqa: B027
         """Note that every episode was cut off after the last batch."""
@@ -54,17 +66,18 @@ class Algorithm(ABC):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         saved = Architecture.from_json(state["architecture"])
-        if saved != self.architecture:
-            name = next(
-                key
-                for key, value in vars(self.architecture).items()
-                if value != getattr(saved, key)
-            )
-            raise InputError(
-                f"The environment now has {name} {getattr(self.architecture, name)}, but the run "
-                f"was trained with {getattr(saved, name)}. Put that back, or start a new run."
-            )
+        for name in SPACES:
+            if (now := getattr(self.architecture, name)) != getattr(saved, name):
+                raise InputError(
+                    f"The environment now has {name} {now}, but the run was trained with "
+                    f"{getattr(saved, name)}. Put that back, or start a new run."
+                )
         self.learner.load_state_dict(state["learner"])
+
+    def _with_next_windows(self, batch: TensorDictBase) -> TensorDictBase:
+        for window in self._windows:
+            window.add_next(batch)
+        return batch
 
     @abstractmethod
     def _learn(self, batch: TensorDictBase, step: int) -> list[TensorDictBase]: ...
@@ -88,16 +101,23 @@ class OffPolicy(Algorithm):
         learner: ReplayLearner,
         memories: Memories,
         *,
-        noise: nn.Module,
+        noise: nn.Module | None,
         action_spec: TensorSpec,
         warmup_steps: int,
         pruner: ActorPruner | None = None,
     ) -> None:
         warmup = RandomWarmup(action_spec, steps=warmup_steps)
-        super().__init__(actor, architecture, network, learner, [noise, warmup])
-        self.memories = memories
+        exploration = [warmup] if noise is None else [noise, warmup]
+        super().__init__(actor, architecture, network, learner, exploration)
+        self.memories, self.replay_buffer = memories, memories.main
         self.warmup_steps = warmup_steps
         self._pruner = pruner
+        self.status_names = ("sparsity",) if pruner else ()
+
+    def rehearse(self, batch: TensorDictBase) -> Scalars:
+        self.memories.store(self._with_next_windows(batch))
+        self.memories.cut(len(batch))  # stores the rows that wait for their n steps
+        return _by_column(self.learner.learn(self.memories.main, REHEARSED_UPDATES))
 
     def cut(self, num_envs: int) -> None:
         self.memories.cut(num_envs)
@@ -119,3 +139,7 @@ class OffPolicy(Algorithm):
         if self._pruner:
             self._pruner.step(step)
         return metrics
+
+
+def _by_column(metrics: TensorDictBase) -> Scalars:
+    return {k if isinstance(k, str) else "/".join(k): value for k, value in flat(metrics).items()}

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 from collections.abc import Mapping
 from typing import SupportsFloat
 
@@ -56,4 +57,6 @@ def log_row(logger: Logger | None, row: Mapping[str, SupportsFloat | None]) -> N
     values = {name: float(value) for name, value in row.items() if value is not None}
     step = int(values.pop("step"))
     for name, value in values.items():
+        if isinstance(logger, MLFlowLogger):  # which refuses any other character in a name
+            name = re.sub(r"[^\w./ -]", "_", name)
         logger.log_scalar(name, value, step=step)

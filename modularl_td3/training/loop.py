@@ -9,20 +9,20 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.checkpoint import GlobalRNGState
-from torchrl.record.loggers import Logger
 
 from modularl_td3.collectors.device import DeviceCollector
 from modularl_td3.collectors.pool import WorkerPool
 from modularl_td3.console import console
-from modularl_td3.errors import RunError
+from modularl_td3.errors import InputError, RunError
 from modularl_td3.replay.steps import DONE, TERMINATED, TRUNCATED
+from modularl_td3.storage import versions
 from modularl_td3.storage.folder import RunFolder, resume_command
-from modularl_td3.training.algorithms import Algorithm
+from modularl_td3.training.algorithms import Algorithm, Scalars
 from modularl_td3.training.checkpoints import Checkpoints
 from modularl_td3.training.evaluation import EndlessEpisode
 from modularl_td3.training.monitor import LEARNING_MEND, Monitor
 from modularl_td3.training.progress import Progress
-from modularl_td3.training.records import Records
+from modularl_td3.training.records import Records, require_own_names
 from modularl_td3.training.run import Run
 from modularl_td3.training.signals import DeferredSignals
 
@@ -42,6 +42,13 @@ class Cadence:
     checkpoint_every: int
 
 
+def read_state(checkpoints: Checkpoints, step: int | None) -> dict[str, Any]:
+    """Return a loop's state in the current format. The first had no version number."""
+    state = checkpoints.load(step)
+    source = f"The checkpoint in {checkpoints.directory}"
+    return versions.upgrade("loop", state, state.get("format_version", 1), source=source)
+
+
 class Loop:
     """Batches end at multiples of `frames_per_batch`, wherever a run stops and goes on.
 
@@ -56,14 +63,13 @@ class Loop:
         collector: Collector,
         cadence: Cadence,
         settings: dict[str, Any],
-        logger: Logger | None,
+        records: Records,
     ) -> None:
         self.run, self.algorithm, self.collector, self.cadence = run, algorithm, collector, cadence
         self._settings = settings
         self._device = next(algorithm.network.parameters()).device
-        folder = RunFolder(run.path)
-        self._checkpoints = Checkpoints(folder.checkpoints)
-        self._records = Records(folder, algorithm, logger)
+        self._checkpoints = Checkpoints(RunFolder(run.path).checkpoints)
+        self._records = records
         keys = [entry.key for entry in algorithm.architecture.observations]
         self._monitor = Monitor(collector.num_envs, keys, self._device)
         self._unlearned: TensorDictBase | None = None
@@ -101,7 +107,7 @@ class Loop:
             self._save()
         self._unlearned = None
         for metrics in self.algorithm.learn(batch, step):
-            self._monitor.watch_metrics(metrics, step)
+            self._watch(metrics)
         if self._device.type == "cpu":  # elsewhere a check would stall the device
             self._monitor.check()
 
@@ -112,6 +118,14 @@ class Loop:
             self._records.save_policy(step)
         elif is_last or is_due(cadence.checkpoint_every):
             self._save()
+
+    def _watch(self, metrics: Scalars) -> None:
+        try:
+            require_own_names(metrics, self.algorithm)
+        except InputError:  # no fault of what has been learned
+            self._save()
+            raise
+        self._monitor.watch_metrics(metrics, self.run.step)
 
     def _collect(self) -> TensorDictBase:
         """Collect to the end of the current batch or of the run, and return that whole batch."""
@@ -163,6 +177,7 @@ class Loop:
 
     def state_dict(self) -> dict[str, Any]:
         return {
+            "format_version": versions.current("loop"),
             "settings": self._settings,
             "step": self.run.step,
             "seconds": self._records.seconds,

@@ -1,7 +1,7 @@
 """Sums up returns and losses on the device, and remembers what first stopped being finite."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from modularl_td3.errors import RunError
 
 NEVER = 2**62
-ENV_MEND = "Mend the environment"
+ENV_MEND = "Fix the environment"
 LEARNING_MEND = "Learning has diverged: lower lr, or scale the rewards down"
 
 
@@ -55,7 +55,7 @@ class Monitor:
         self._unfinished = totals[:, -1] - finished
         self._ended += torch.stack([done.sum(dtype=torch.float64), finished.sum()])
 
-    def watch_metrics(self, metrics: TensorDictBase, step: int) -> None:
+    def watch_metrics(self, metrics: Mapping[str, Tensor], step: int) -> None:
         for name, value in metrics.items():
             self._sums[name] = self._sums[name] + value if name in self._sums else value
             self._counts[name] += 1

@@ -3,6 +3,7 @@
 import math
 import time
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 
 from torchrl.record.loggers import Logger
@@ -12,22 +13,36 @@ from modularl_td3.policies.loading import save_policy
 from modularl_td3.policies.policy_file import read_policy
 from modularl_td3.storage.folder import RunFolder
 from modularl_td3.storage.metrics_file import MetricsFile
-from modularl_td3.training.algorithms import Algorithm
+from modularl_td3.training.algorithms import Algorithm, Scalars
 from modularl_td3.training.loggers import log_row
 
 COLUMNS = (
     *("step", "seconds", "steps_per_second", "updates", "episodes"),
-    *("episode_return", "eval_return", "loss_qvalue", "loss_actor", "loss_critic"),
-    *("q_value", "target_value", "saturated_actions", "support_edge", "entropy", "sparsity"),
+    *("episode_return", "eval_return"),
 )
-CROWDED_EDGE = 0.2  # of the targets' probability, on the two outermost atoms
+
+Review = Callable[[dict[str, float]], str | None]
+
+
+def require_own_names(metrics: Scalars, algorithm: Algorithm) -> None:
+    """Refuse a scalar of the loss that would take the place of one of the run's columns."""
+    taken = (*COLUMNS, *algorithm.status_names)
+    if name := next((name for name in metrics if name in taken), None):
+        raise InputError(
+            f"The loss reports a scalar {name!r}, but the run has a column of that name. "
+            f"Rename it: {', '.join(taken)} are taken."
+        )
 
 
 class Records:
-    def __init__(self, folder: RunFolder, algorithm: Algorithm, logger: Logger | None) -> None:
+    """`review` may answer a row with a warning, and is not asked again once it has."""
+
+    def __init__(
+        self, folder: RunFolder, algorithm: Algorithm, logger: Logger | None, review: Review
+    ) -> None:
         self._folder, self._algorithm, self._logger = folder, algorithm, logger
         self._metrics = MetricsFile(folder.metrics, COLUMNS)
-        self._warned = False
+        self._review: Review | None = review
         # Read from the file, which may be younger than the checkpoint that the run goes on from.
         self._best = -math.inf
         with suppress(InputError):
@@ -55,13 +70,9 @@ class Records:
         if row.get("eval_return", -math.inf) > self._best:
             self._best = row["eval_return"]
             self.save_policy(step, best=True)
-        if row.get("support_edge", 0) > CROWDED_EDGE and not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"At step {step:,}, {row['support_edge']:.0%} of the critics' targets lie at the "
-                "edge of their support, where returns are clipped. Widen v_min and v_max.",
-                stacklevel=1,
-            )
+        if self._review and (warning := self._review(row)):
+            self._review = None
+            warnings.warn(warning, stacklevel=1)
 
     def save_policy(self, step: int, *, best: bool = False) -> None:
         algorithm = self._algorithm

@@ -9,7 +9,7 @@ from torchrl.data import TensorDictReplayBuffer
 
 from modularl_td3.envs.make import EnvSource
 from modularl_td3.policies.loading import evaluation_policy
-from modularl_td3.training.algorithms import Algorithm, OffPolicy
+from modularl_td3.training.algorithms import Algorithm
 from modularl_td3.training.evaluation import evaluate
 
 EVALUATION_SEEDS = 1_000_000  # away from those of the training environments
@@ -22,7 +22,7 @@ class Run:
         path: Its folder.
         step: The environment steps so far.
         learner: Its learner, whose `loss` holds the networks.
-        replay_buffer: The main memory, or None for PPO.
+        replay_buffer: The main replay buffer, or None if the recipe has none.
     """
 
     def __init__(
@@ -31,9 +31,7 @@ class Run:
         self.path = path
         self.step = 0
         self.learner = algorithm.learner
-        self.replay_buffer: TensorDictReplayBuffer | None = (
-            algorithm.memories.main if isinstance(algorithm, OffPolicy) else None
-        )
+        self.replay_buffer: TensorDictReplayBuffer | None = algorithm.replay_buffer
         self._algorithm, self._env, self._seed, self._device = algorithm, env, seed, device
 
     @property

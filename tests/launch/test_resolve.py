@@ -1,13 +1,9 @@
-from functools import partial
-
 import pytest
 
 from modularl_td3 import InputError
 from modularl_td3.launch.resolve import applied, complete, resolve
 from modularl_td3.recipes.catalog import RECIPES
-from modularl_td3.recipes.presets import PRESETS
 from modularl_td3.settings.declaration import settings_of
-from modularl_td3.settings.import_names import name_of
 from tests.recipes.runs import ROOT
 
 
@@ -33,7 +29,9 @@ def test_lr_replaces_the_rates_of_both_sides_from_further_down():
     assert (settings.lr, settings.actor_lr, settings.critic_lr) == (0.5, None, None)
 
 
-@pytest.mark.parametrize(("recipe", "env"), PRESETS)
+@pytest.mark.parametrize(
+    ("recipe", "env"), [(name, env) for name, kind in RECIPES.items() for env in kind.presets]
+)
 def test_the_applied_settings_resolve_to_themselves(recipe, env):
     settings = resolve({"env": env, "recipe": recipe})
     values = applied(complete(settings, num_envs=settings.num_envs, threads=2))
@@ -62,12 +60,6 @@ def test_the_applied_settings_resolve_to_themselves(recipe, env):
 def test_nothing_is_silently_dropped(given, message):
     with pytest.raises(InputError, match=message):
         resolve({"env": "Pendulum-v1"} | given)
-
-
-def test_partials_of_other_arguments_have_other_names():
-    assert (
-        name_of(partial(resolve, "Ant-v5", g=2)) == f"<{resolve.__module__}:resolve('Ant-v5', g=2)>"
-    )
 
 
 def test_the_manual_names_every_setting():

@@ -8,7 +8,7 @@ import torch
 
 from modularl_td3.launch.assembly import assembled
 from modularl_td3.launch.resolve import resolve
-from modularl_td3.recipes.parts import Task
+from modularl_td3.recipes.spaces import Spaces
 from modularl_td3.training.monitor import Monitor
 from tests.device_check import StaysOnDevice
 from tests.envs.toys import no_host_syncs
@@ -26,7 +26,7 @@ WIRINGS = [
 
 def advance(assembly, batches):
     collector, algorithm = assembly.collector, assembly.algorithm
-    monitor = Monitor(collector.num_envs, ["observation"], assembly.task.device)
+    monitor = Monitor(collector.num_envs, ["observation"], assembly.spaces.device)
     for step in range(20, 20 * batches + 1, 20):
         batch = collector.collect(20)
         monitor.watch_batch(batch, step)
@@ -37,9 +37,9 @@ def advance(assembly, batches):
 @pytest.mark.parametrize("settings", WIRINGS)
 def test_on_the_meta_device(settings):
     with assembled(resolve(settings)) as on_cpu:  # the bounds cannot be read from `meta`
-        task = replace(on_cpu.task, device=torch.device("meta"))
+        spaces = replace(on_cpu.spaces, device=torch.device("meta"))
     with (
-        mock.patch.object(Task, "of", return_value=task),
+        mock.patch.object(Spaces, "of", return_value=spaces),
         # TorchRL's Bounded and its PPO loss each read a tensor as they are built.
         mock.patch("torch.allclose", return_value=False),
         mock.patch.object(torch.Tensor, "__bool__", lambda flag: flag.is_meta or bool(flag.item())),

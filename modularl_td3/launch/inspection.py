@@ -1,0 +1,150 @@
+"""Checks of a network that a user's function has built."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
+
+from modularl_td3.errors import InputError
+from modularl_td3.launch.resolve import Values
+from modularl_td3.modules.architecture import Architecture
+from modularl_td3.modules.entries import dotted
+from modularl_td3.recipes.spaces import Spaces
+
+ROWS = 7  # unlike any likely width, so that a transposed shape shows
+
+
+def made_up(spaces: Spaces, rows: int) -> TensorDict:
+    """Return transitions of random numbers, with zeros for whatever else."""
+    batch = spaces.transition().expand(rows).clone()
+    return batch.apply(lambda value: value.uniform_() if value.is_floating_point() else value)
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """Of the network that the setting `role` gave. `title` names both in a message."""
+
+    role: str
+    title: str
+    writes: Sequence[str]
+    architecture: Architecture
+    spaces: Spaces
+    options: Values  # that it was built with
+
+    def run(self, network: Any, twin: Any) -> str:
+        """Check a network and another from the same function. Return all that tells it apart."""
+        self._check_kind(network, twin)
+        self._check_inputs(list(network.in_keys))
+        if missing := [key for key in self.writes if key not in network.out_keys]:
+            raise InputError(
+                f"{self.title} writes {_listed(network.out_keys)}, but must write "
+                f"{_listed(missing)}. Change its out_keys."
+            )
+        torch.manual_seed(0)
+        batch = made_up(self.spaces, ROWS).select(*network.in_keys)
+        outputs = self._outputs(network, batch)
+        self._check_outputs(outputs)
+        self._check_rows_are_independent(network.eval(), batch)
+        shapes = {
+            name: value.shape
+            for name, value in network.state_dict().items()
+            if torch.is_tensor(value)
+        }
+        return repr([network.in_keys, shapes, [value.tolist() for value in outputs]])
+
+    def _check_kind(self, network: Any, twin: Any) -> None:
+        if not isinstance(network, TensorDictModuleBase):
+            raise InputError(
+                f"{self.title} returned a {type(network).__name__}, but must return a "
+                f"TensorDictModule. Wrap it: TensorDictModule(network, in_keys, {[*self.writes]})."
+            )
+        if any(map(nn.parameter.is_lazy, network.parameters())):
+            raise InputError(
+                f"{self.title} has lazy layers, which have no weights to save yet. Give each its "
+                "in_features, such as architecture.observation_size."
+            )
+        if {*network.parameters()} & {*twin.parameters()}:
+            raise InputError(
+                f"{self.title} returns the same weights at every call, but a run needs separate "
+                "copies. Create every layer inside the function."
+            )
+        is_stateful = any(key[0] == "next" for key in network.out_keys if isinstance(key, tuple))
+        if is_stateful or "is_init" in network.in_keys:
+            self._refuse_recurrence("is recurrent")
+
+    def _check_inputs(self, read: list[NestedKey]) -> None:
+        is_actor = self.role == "actor"
+        side = self.architecture.for_actor() if is_actor else self.architecture.for_critic()
+        setting = f"{side.side}_keys"
+        observed = [*side.observation_keys, *side.input_keys]
+        provided = observed if is_actor or "state_value" in self.writes else [*observed, "action"]
+        if unknown := [key for key in read if key not in provided]:
+            limit = f", as {setting} says" if getattr(side, setting) else ""
+            raise InputError(
+                f"{self.title} reads {_listed(unknown)}, but gets only {_listed(provided)}{limit}. "
+                "Take its in_keys from architecture.input_keys."
+            )
+        if "state_action_value" in self.writes and "action" not in read:
+            raise InputError(f"{self.title} does not read 'action'. Add that to its in_keys.")
+        unread = [key for key in side.observation_keys if key not in read]
+        if getattr(side, setting) and unread and side.window_key not in read:
+            raise InputError(
+                f"{setting} has {_listed(unread)}, which {self.title} does not read. "
+                "Take its in_keys from architecture.input_keys."
+            )
+
+    @torch.no_grad()
+    def _outputs(self, network: nn.Module, batch: TensorDictBase) -> list[Tensor]:
+        torch.manual_seed(0)
+        try:
+            result = network(batch.clone())
+        except (RuntimeError, ValueError, TypeError, IndexError) as error:
+            shapes = ", ".join(f"{dotted(k)} {list(v.shape)}" for k, v in batch.items(True, True))
+            raise InputError(
+                f"{self.title} fails on a batch of {ROWS} ({shapes}): {error.__cause__ or error}. "
+                "Size it by the architecture's observation_size and action_size."
+            ) from error
+        return [result[key] for key in self.writes]
+
+    def _check_outputs(self, outputs: list[Tensor]) -> None:
+        spec = self.spaces.action_spec
+        shapes = {
+            "action": spec.shape,
+            "action_value": [self.architecture.num_actions],
+            "state_action_value": [self.options.get("outputs", 1)],
+            "state_value": [1],
+        }
+        for key, value in zip(self.writes, outputs, strict=True):
+            if key in shapes and list(value.shape) != (wanted := [ROWS, *shapes[key]]):
+                raise InputError(
+                    f"{self.title} writes {key!r} of shape {list(value.shape)} for a batch of "
+                    f"{ROWS}, but it must be {wanted}. Change its last layer."
+                )
+            if key == "action" and value.is_floating_point() != spec.dtype.is_floating_point:
+                raise InputError(
+                    f"{self.title} writes 'action' as {value.dtype}, but the environment takes "
+                    f"{spec.dtype}. Change its last layer."
+                )
+
+    def _check_rows_are_independent(self, network: nn.Module, batch: TensorDictBase) -> None:
+        """This finds a hidden state in an attribute, and an RNN that takes the rows for steps."""
+        other = made_up(self.spaces, ROWS).select(*batch.keys(True, True))
+        other[-1] = batch[-1]
+        pairs = zip(self._outputs(network, batch), self._outputs(network, other), strict=True)
+        if not all(one[-1].allclose(two[-1], atol=1e-6, equal_nan=True) for one, two in pairs):
+            self._refuse_recurrence("answers a row differently after other rows, as if recurrent")
+
+    def _refuse_recurrence(self, fault: str) -> None:
+        raise InputError(
+            f"{self.title} {fault}, but train keeps and samples single transitions. Set history "
+            "to give it a window of observations, or train on sequences as "
+            "examples/recurrent_td3.py does."
+        )
+
+
+def _listed(keys: Sequence[NestedKey]) -> str:
+    return ", ".join(repr(dotted(key)) for key in dict.fromkeys(keys))

@@ -1,0 +1,113 @@
+"""A run's settings as its folder holds them, and what is rebuilt from them."""
+
+from datetime import date, datetime, time
+from pathlib import Path
+from typing import Any
+
+from modularl_td3.errors import InputError
+from modularl_td3.launch.resolve import Values, applied, defaults_of
+from modularl_td3.recipes.base import Recipe
+from modularl_td3.recipes.catalog import find_recipe
+from modularl_td3.settings.declaration import settings_of
+from modularl_td3.settings.import_names import import_named, is_literal, name_of, short_name
+from modularl_td3.storage.folder import RunFolder
+
+# What a run may change when it is resumed. All else is baked into its checkpoint.
+ADJUSTABLE = {
+    *("steps", "compile", "threads", "ray_address", "logger"),
+    *("log_every", "eval_every", "eval_episodes", "checkpoint_every"),
+}
+
+
+def saved_settings(recipe: Recipe) -> Values:
+    """Every value is spelt out, so that later changes of a preset cannot alter the run."""
+    saved, known = {}, settings_of(type(recipe))
+    for name, value in applied(recipe).items():
+        if known[name].is_part:
+            saved[name] = short_name(value)
+        elif known[name].kind is dict:
+            saved |= {name: _storable_table(value)} if value else {}
+        elif name != "logger" or isinstance(value, str):
+            saved[name] = name_of(value) if callable(value) else value
+    return portable(saved) | {"preset": False}
+
+
+def portable(saved: Values) -> Values:
+    """The folder has its own copy of the transitions, and may move."""
+    return saved | ({"prefill": RunFolder("").prefill.name} if "prefill" in saved else {})
+
+
+def require_same(then: Values, now: Values, recipe: Recipe, folder: RunFolder) -> None:
+    """Refuse an edited settings file. A setting that is younger than the run has its default."""
+    defaults = defaults_of(type(recipe))
+    for name in sorted((then.keys() | now.keys()) - ADJUSTABLE - {"prefill"}):
+        value, current = (_comparable(v.get(name, defaults.get(name))) for v in (then, now))
+        if repr(current) != repr(value) and current != value:  # NaN is not itself
+            raise InputError(
+                f"{name} is now {current!r}, but the run was trained with {value!r}. Put that "
+                f"back, or start a new run with --config {folder.settings}."
+            )
+
+
+def require_standing_in(objects: Values, saved: Values, recipe: Recipe) -> None:
+    """An object that is passed to `resume` takes the place of a name that cannot be imported."""
+    known, now = settings_of(type(recipe)), saved_settings(recipe)
+    for name in objects:
+        if known[name].rule.takes_objects:
+            continue
+        if not (name == "recipe" or known[name].is_part or known[name].kind is dict):
+            raise InputError(
+                f"{name} is not an argument of resume. A resumed run takes its settings from its "
+                "settings.toml."
+            )
+        then, given = saved.get(name), now.get(name)
+        if not _is_missing(name, then) and not _are_same(name, then, given):
+            raise InputError(
+                f"{name} is {given or 'the default'}, but the run was trained with "
+                f"{then or 'the default'}. Leave {name} out, or start a new run."
+            )
+
+
+def saved_actor(saved: Values, policy: Path) -> Any:
+    """Import the function that a policy file needs, if it needs one, and nothing else."""
+    from modularl_td3.policies.policy_file import read_policy
+
+    if read_policy(policy)[0]["kind"] != "custom":
+        return None
+    actor = saved.get("actor") or find_recipe(saved.get("recipe", Recipe.recipe))[1].actor
+    return import_named("actor", actor) if isinstance(actor, str) else actor
+
+
+def _is_missing(name: str, stored: Any) -> bool:
+    if not isinstance(stored, str) or stored.startswith("{") or ":" not in stored:
+        return isinstance(stored, str) and stored.startswith("<")
+    try:
+        import_named(name, stored)
+    except InputError:
+        return True
+    return False
+
+
+def _are_same(name: str, then: Any, given: Any) -> bool:
+    """One function may have several names."""
+    is_named = isinstance(then, str) and ":" in then and not then.startswith("{")
+    return then == given or (is_named and short_name(import_named(name, then)) == given)
+
+
+def _storable_table(table: Values) -> Values | str:
+    """TOML has no None and no tuples, so a table with them is stored as a Python literal."""
+    if _is_toml(table):
+        return table
+    return repr(table) if is_literal(table) else f"<{', '.join(table)}>"
+
+
+def _is_toml(value: Any) -> bool:
+    if type(value) is dict:
+        return all(type(name) is str and _is_toml(item) for name, item in value.items())
+    if type(value) is list:
+        return all(map(_is_toml, value))
+    return type(value) in (bool, int, float, str, date, datetime, time)
+
+
+def _comparable(value: Any) -> Any:
+    return list(value) if isinstance(value, tuple) else value

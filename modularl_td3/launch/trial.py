@@ -1,0 +1,210 @@
+"""Tries a user's recipe and parts on made-up transitions, before the run has a folder."""
+
+import re
+import traceback
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torchrl.checkpoint import GlobalRNGState
+from torchrl.envs import ExplorationType, set_exploration_type
+
+from modularl_td3.errors import InputError
+from modularl_td3.launch.inspection import Inspection, made_up
+from modularl_td3.launch.resolve import (
+    applied,
+    as_text,
+    defaults_of,
+    given_parts,
+    parts_of,
+    preset_of,
+    with_parts_imported,
+)
+from modularl_td3.modules.architecture import Architecture
+from modularl_td3.recipes.base import Recipe
+from modularl_td3.recipes.catalog import RECIPES
+from modularl_td3.recipes.run_settings import RunSettings
+from modularl_td3.recipes.spaces import ARCHITECTURE_FIELDS, Spaces
+from modularl_td3.settings.declaration import settings_of
+from modularl_td3.settings.import_names import short_name
+from modularl_td3.training.records import require_own_names
+
+WRONG_ARGUMENTS = re.compile(r"unexpected keyword|positional argument|multiple values|missing \d+")
+
+
+def tried(recipe: Recipe, spaces: Spaces) -> Recipe:
+    """Return the recipe without those values of its preset that its networks ignore."""
+    if recipe.recipe in RECIPES and not given_parts(recipe):
+        return recipe  # this package's tests have tried it
+    generators = GlobalRNGState().state_dict()
+    try:
+        with warnings.catch_warnings(action="ignore"):  # the real run gives them
+            trial = Trial(recipe, spaces)
+            trial.learn()
+            ignoring = {name: trial.networks_ignoring(name) for name in _network_settings(recipe)}
+    finally:
+        GlobalRNGState().load_state_dict(generators)
+    _require_parts_called(recipe, trial)
+    _warn_of_unread(recipe, trial)
+    return _without_ignored(recipe, trial, ignoring)
+
+
+class Trial:
+    """Assembles a small copy of a run, and notes what the recipe does with its settings."""
+
+    def __init__(self, recipe: Recipe, spaces: Spaces) -> None:
+        self.recipe, self.spaces = recipe.for_trial(), spaces.sized_by(recipe)
+        self.read: set[str] = set()
+        self.called: set[str] = set()
+        self.networks: dict[str, tuple[Architecture, str]] = {}  # what each got, and what came out
+        parts = parts_of(with_parts_imported(recipe))
+        checked = {name: self._checked(name, part) for name, part in parts.items()}
+        watched = _noting_reads(replace(self.recipe, **checked), self.read)
+        watched.derived(recipe.num_envs or 1)
+        self.algorithm = watched.assemble(self.spaces)
+
+    def title(self, part: str) -> str:
+        return f"the {part} {short_name(getattr(self.recipe, part))}"
+
+    def learn(self) -> None:
+        algorithm, device = self.algorithm, self.spaces.device
+        trained = {weight.data_ptr() for weight in algorithm.learner.loss.parameters()}
+        if not any(weight.data_ptr() in trained for weight in algorithm.network.parameters()):
+            raise InputError(
+                f"The loss of {self.recipe.recipe} holds no weight of the actor, which would never "
+                "learn. Build it from the actor that it is given."
+            )
+        batch = made_up(self.spaces, self.recipe.batch_size).to(device)
+        batch["is_init"] = torch.ones_like(batch["next", "done"])
+        try:
+            with torch.no_grad(), set_exploration_type(ExplorationType.RANDOM):
+                batch = algorithm.acting_policy.to(device)(batch)
+            metrics = algorithm.rehearse(batch.unsqueeze(1).refine_names(None, "time"))
+        except InputError:
+            raise
+        except Exception as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            last = [frame for frame in frames if "site-packages" not in frame.filename] or frames
+            raise InputError(
+                f"A trial update of {self.recipe.recipe}, on made-up transitions, failed in "
+                f"{last[-1].filename}, line {last[-1].lineno}. {type(error).__name__}: {error}"
+            ) from error
+        require_own_names(metrics, algorithm)
+
+    def networks_ignoring(self, name: str) -> list[str]:
+        """Return the networks that are built the same without a setting that reaches them."""
+        default = defaults_of(type(self.recipe))[name]
+        try:
+            without = Trial(replace(self.recipe, **{name: default}), self.spaces).networks
+        except Exception:  # they cannot do without it
+            return []
+        same = [part for part, (_, seen) in self.networks.items() if without[part][1] == seen]
+        if len(same) == len(self.networks):
+            return same
+        return [part for part in same if without[part][0] != self.networks[part][0]]
+
+    def _checked(self, name: str, part: Callable[..., Any]) -> Callable[..., Any]:
+        writes = settings_of(type(self.recipe))[name].rule.writes
+        fixed = getattr(part, "keywords", {})
+
+        def build(*arguments: Any, **options: Any) -> Any:
+            torch.manual_seed(0)
+            try:
+                return part(*arguments, **options)
+            except TypeError as error:
+                if not WRONG_ARGUMENTS.search(str(error)):
+                    raise
+                given = [type(argument).__name__ for argument in arguments] + [
+                    f"{k}=" for k in options
+                ]
+                raise InputError(
+                    f"{self.recipe.recipe} calls {self.title(name)} with ({', '.join(given)}), but "
+                    f"{error}. Let it take those, and bind others as in module:name(weight=0.1)."
+                ) from error
+
+        def checked(*arguments: Any, **options: Any) -> Any:
+            if overridden := sorted(fixed.keys() & options.keys()):
+                raise InputError(
+                    f"{self.title(name)} binds {overridden[0]}, which {self.recipe.recipe} passes "
+                    "itself. Leave it out there, and use the recipe's setting."
+                )
+            built = build(*arguments, **options)
+            if writes and name not in self.called:
+                inspection = Inspection(
+                    name, self.title(name), writes, arguments[0], self.spaces, options
+                )
+                self.networks[name] = (
+                    arguments[0],
+                    inspection.run(build(*arguments, **options), built),
+                )
+            self.called.add(name)
+            return built
+
+        checked.keywords = fixed  # type: ignore[attr-defined]
+        return checked
+
+
+def _noting_reads(recipe: Recipe, read: set[str]) -> Recipe:
+    def note(self: Recipe, name: str) -> Any:
+        read.add(name)
+        return object.__getattribute__(self, name)
+
+    return type(type(recipe).__name__, (type(recipe),), {"__getattribute__": note})(**vars(recipe))
+
+
+def _changed(recipe: Recipe) -> list[str]:
+    defaults = defaults_of(type(recipe))
+    return [name for name, value in applied(recipe).items() if value != defaults[name]]
+
+
+def _is_chosen(recipe: Recipe, name: str) -> bool:
+    """Whether the user gave a changed value, as neither the preset nor the recipe did."""
+    preset = preset_of(type(recipe), recipe.env, recipe.device) if recipe.preset else {}
+    own = recipe.derived(recipe.num_envs or 1) | preset
+    known = settings_of(type(recipe))[name]
+    return name not in own or known.convert(own[name]) != getattr(recipe, name)
+
+
+def _network_settings(recipe: Recipe) -> list[str]:
+    """An inspection checks the keys, and what is switched off cannot be ignored."""
+    return [
+        name
+        for name in _changed(recipe.for_trial())
+        if name.removeprefix("critic_") in ARCHITECTURE_FIELDS and getattr(recipe, name)
+    ]
+
+
+def _require_parts_called(recipe: Recipe, trial: Trial) -> None:
+    needed = {name: name for name in given_parts(recipe)}
+    needed |= {"critic_keys": "critic"} if recipe.critic_keys else {}
+    for name, part in needed.items():
+        if part not in trial.called:
+            raise InputError(
+                f"{name} has no effect, as {recipe.recipe} never calls self.{part}. Leave it out."
+            )
+
+
+def _warn_of_unread(recipe: Recipe, trial: Trial) -> None:
+    """No refusal, since a recipe may read a setting only later, as in a schedule."""
+    read = trial.read | settings_of(RunSettings).keys() | ARCHITECTURE_FIELDS
+    for name in _changed(trial.recipe):
+        if name not in read and _is_chosen(recipe, name):
+            warnings.warn(
+                f"{name} seems to have no effect: {recipe.recipe} has not read it.", stacklevel=1
+            )
+
+
+def _without_ignored(recipe: Recipe, trial: Trial, ignoring: dict[str, list[str]]) -> Recipe:
+    unused = [name for name, parts in ignoring.items() if len(parts) == len(trial.networks)]
+    for name, parts in ignoring.items():
+        if parts and _is_chosen(recipe, name):
+            fault = f"{name} is {as_text(getattr(recipe, name))}, but has no effect on "
+            fault += " or ".join(map(trial.title, parts))
+            if name in unused:
+                field = name.removeprefix("critic_")
+                raise InputError(f"{fault}. Leave it out, or use architecture.{field} there.")
+            warnings.warn(f"{fault}.", stacklevel=1)
+    defaults = defaults_of(type(recipe))
+    return replace(recipe, **{name: defaults[name] for name in unused})

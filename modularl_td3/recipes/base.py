@@ -1,0 +1,139 @@
+"""What every recipe has: the settings of its networks and of Adam, and the methods to fill in.
+
+Torch is imported inside the methods, so that settings are listed and checked without it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from modularl_td3.errors import InputError
+from modularl_td3.recipes.run_settings import RunSettings
+from modularl_td3.settings.declaration import setting
+
+if TYPE_CHECKING:
+    from tensordict import TensorDictBase
+    from tensordict.nn import TensorDictModule
+    from torchrl.data import TensorSpec
+
+    from modularl_td3.modules.architecture import Architecture
+    from modularl_td3.recipes.spaces import Spaces
+    from modularl_td3.training.algorithms import Algorithm
+
+ACTIVATIONS = ("relu", "elu", "gelu", "leaky_relu", "mish", "selu", "silu", "tanh")
+
+
+class Recipe(RunSettings, section="Networks and learning"):
+    """An algorithm for `train`: its settings, its presets and its wiring.
+
+    An annotated attribute is a setting, and assigning to an inherited one changes its default.
+    The methods are called on an instance that holds a run's values, with every function imported.
+
+    A direct subclass learns from each collected [env, time] batch, which its learner's
+    `learn_from_rollout` is given. To learn from a replay buffer, subclass `OffPolicyRecipe`.
+
+    Attributes:
+        discrete: Whether it is for discrete actions.
+        presets: For an environment's id, values that replace the defaults.
+
+    >>> import modularl_td3 as td3
+    >>> class Wide(td3.TD3Recipe):
+    ...     hidden_sizes = (1024, 1024)
+    >>> run = td3.train("HalfCheetah-v5", recipe=Wide)  # doctest: +SKIP
+    """
+
+    discrete: ClassVar[bool] = False
+    presets: ClassVar[dict[str, dict[str, Any]]] = {}
+
+    gamma: float = setting(0.99, "the discount", most=1)
+    lr: float = setting(3e-4, "Adam's learning rate")
+    lr_decay_updates: int = setting(0, "updates over which learning rates fall linearly")
+    lr_floor: float = setting(
+        0.1, "the share of each rate that is left then", most=1, needs=("lr_decay_updates",)
+    )
+    adam_betas: tuple[float, float] = setting((0.9, 0.999), "the decays of Adam's moments", below=1)
+    adam_eps: float = setting(1e-8, "the ε in its denominator", positive=True)
+    batch_size: int = setting(256, "transitions in an update", positive=True)
+    actor: Callable = setting(
+        "modularl_td3:make_actor", "the function that builds the actor", writes=("action",)
+    )
+    critic: Callable = setting(
+        "modularl_td3:make_critic", "the one that builds a critic", writes=("state_action_value",)
+    )
+    actor_keys: tuple[str, ...] | None = setting(None, "the entries that the actor observes (all)")
+    critic_keys: tuple[str, ...] | None = setting(None, "those that a critic observes (all)")
+    hidden_sizes: tuple[int, ...] = setting(
+        (256, 256), "the widths of the hidden layers", positive=True
+    )
+    activation: str = setting("relu", "what follows each", choices=ACTIVATIONS)
+    layer_norm: bool = setting(False, "normalise each before its activation")
+    dense: bool = setting(False, "feed the input to every hidden layer")
+    normalize: bool = setting(False, "standardise observations inside the networks")
+    history: int = setting(0, "observations in the window that a transformer reads")
+    history_layers: int = setting(1, "its layers", positive=True, needs=("history",))
+    history_heads: int = setting(4, "its attention heads", positive=True, needs=("history",))
+    history_size: int = setting(64, "its width", positive=True, needs=("history",))
+
+    def make_learner(
+        self, actor: TensorDictModule, architecture: Architecture, action_spec: TensorSpec
+    ) -> Any:
+        """Return the `Learner` that trains `actor`, which is on the run's device."""
+        raise InputError(
+            f"The recipe {self.recipe} has no make_learner(self, actor, architecture, "
+            "action_spec). Write one, or subclass a built-in recipe such as TD3Recipe."
+        )
+
+    def make_critic(self, architecture: Architecture, **options: Any) -> TensorDictModule:
+        """Build a new critic with the `critic` function, on the run's device."""
+        return self.critic(architecture.for_critic(), **options).to(self.device)
+
+    def learning_rate(self, first: float | None = None) -> float | Callable[[int], float]:
+        """Return `first`, by default `lr`, with the decay that the settings ask for."""
+        rate = self.lr if first is None else first
+        updates, drop = self.lr_decay_updates, 1 - self.lr_floor
+        return (lambda count: rate * (1 - drop * min(count / updates, 1))) if updates else rate
+
+    @classmethod
+    def preset_for(cls, env: str | None, device: str) -> dict[str, Any]:
+        """Return the preset for an environment's id, or None for a function, on a device."""
+        return cls.presets.get(env or "", {})
+
+    def review(self, row: dict[str, float]) -> str | None:
+        """Return a warning about a row of metrics, if it calls for one. A run shows the first."""
+        return None
+
+    # The rest is internal. `train` calls it, and it depends only on how batches reach the learner.
+
+    def assemble(self, spaces: Spaces) -> Algorithm:
+        from modularl_td3.training.algorithms import OnPolicy
+
+        network, learner = self._network_and_learner(spaces)
+        if not hasattr(learner, "learn_from_rollout"):
+            raise InputError(
+                f"The learner of {self.recipe} has no learn_from_rollout(batch). "
+                "To learn from a replay buffer, subclass OffPolicyRecipe."
+            )
+        return OnPolicy(self.actor, spaces.architecture, network, learner)
+
+    def _network_and_learner(self, spaces: Spaces) -> tuple[TensorDictModule, Any]:
+        network = self.actor(spaces.architecture).to(spaces.device)
+        learner = self.make_learner(network, spaces.architecture, spaces.action_spec)
+        if not hasattr(learner, "critic_updates"):
+            raise InputError(
+                f"make_learner of {self.recipe} returned a {type(learner).__name__}. "
+                "Return a Learner, as in Learner(loss)."
+            )
+        return network, learner
+
+    def fill_replay(self, algorithm: Any, spaces: Spaces) -> TensorDictBase | None:
+        """Store the transitions that a run starts from, and return them."""
+        return None
+
+    def why_idle(self) -> str | None:
+        return "steps is below batch_size" if self.steps < self.batch_size else None
+
+    def for_trial(self) -> Self:
+        """Return a recipe with the same networks and loss, which is quick to assemble."""
+        return replace(self, compile=False)

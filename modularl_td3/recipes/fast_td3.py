@@ -1,0 +1,85 @@
+"""FastTD3 (Seo et al., 2025)."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import modularl_td3 as td3
+
+if TYPE_CHECKING:
+    from tensordict.nn import TensorDictModule
+
+ON_CPU = {
+    "steps": 1_000_000,
+    "num_envs": 64,
+    "batch_size": 256,
+    "hidden_sizes": (64, 64),
+    "lr": 1e-3,
+}
+CROWDED_EDGE = 0.2  # of the targets' probability, on the two outermost atoms
+
+
+class FastTD3Recipe(td3.TD3Recipe, section="Categorical critics"):
+    """The recipe `fast-td3`, sized for a GPU. What it leaves None follows the number of envs."""
+
+    atoms: int = td3.setting(101, "returns that a critic gives a probability", least=2)
+    v_min: float = td3.setting(-250.0, "the lowest of them", least=-math.inf)
+    v_max: float = td3.setting(250.0, "the highest of them", least=-math.inf)
+
+    loss = "modularl_td3:CategoricalTD3Loss"  # type: ignore[assignment]
+    steps = 50_000_000
+    num_envs = 1024
+    batch_size = 32_768
+    hidden_sizes = (512, 256, 128)
+    normalize = True
+    tau = 0.1
+    buffer_size = None
+    warmup_steps = None
+    updates_per_step = None
+    optimizer = "adamw"
+    actor_weight_decay = 0.1
+    critic_weight_decay = 0.1
+    exploration = "per-env"
+    exploration_noise = 0.4
+    policy_noise = 0.001
+
+    presets: ClassVar = {
+        "Pendulum-v1": {"steps": 100_000, "gamma": 0.98, "v_min": -600, "v_max": 20},
+        "InvertedPendulum-v5": {"steps": 200_000, "v_min": -5, "v_max": 105},
+    }
+
+    @classmethod
+    def preset_for(cls, env: str | None, device: str) -> dict[str, Any]:
+        own = super().preset_for(env, device)
+        if device.startswith("cpu"):
+            return ON_CPU | own
+        # Sixteen times the envs take as many more steps for the same number of updates.
+        return own | {"steps": 16 * own["steps"]} if "steps" in own else own
+
+    def derived(self, num_envs: int) -> dict[str, Any]:
+        return super().derived(num_envs) | {
+            "buffer_size": max(1_000_000, 1024 * num_envs),
+            "warmup_steps": 10 * num_envs,
+            "updates_per_step": 2 / num_envs,
+            "critic_hidden_sizes": tuple(2 * size for size in self.hidden_sizes),
+        }
+
+    def make_critic(self, architecture: td3.Architecture, **options: Any) -> TensorDictModule:
+        return super().make_critic(architecture, outputs=self.atoms, **options)
+
+    def loss_arguments(self) -> dict[str, Any]:
+        if self.replay == "lap":
+            raise td3.InputError(
+                f"lap needs a Huber loss, which {self.recipe} has not. Use replay prioritized."
+            )
+        support = {"atoms": self.atoms, "v_min": self.v_min, "v_max": self.v_max}
+        return super().loss_arguments() | support
+
+    def review(self, row: dict[str, float]) -> str | None:
+        if row.get("support_edge", 0) <= CROWDED_EDGE:
+            return None
+        return (
+            f"At step {row['step']:,}, {row['support_edge']:.0%} of the critics' targets lie at "
+            "the edge of their support, where returns are clipped. Widen v_min and v_max."
+        )

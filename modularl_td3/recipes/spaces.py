@@ -1,0 +1,47 @@
+"""What the wiring needs to know of the environment."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
+
+import torch
+from tensordict import TensorDict
+from torchrl.data import TensorSpec
+from torchrl.envs import EnvBase
+
+from modularl_td3.columns import Key
+from modularl_td3.modules.architecture import Architecture
+from modularl_td3.recipes.base import Recipe
+from modularl_td3.replay.steps import DONE, REWARD, TERMINATED, TRUNCATED
+
+ARCHITECTURE_FIELDS = frozenset(field.name for field in fields(Architecture))
+
+
+@dataclass(frozen=True)
+class Spaces:
+    architecture: Architecture
+    action_spec: TensorSpec  # of one environment, on the CPU
+    device: torch.device
+
+    @classmethod
+    def of(cls, env: EnvBase, recipe: Recipe, device: torch.device) -> Self:
+        architecture = Architecture.from_env(env, **_network_settings(recipe))
+        return cls(architecture, env.full_action_spec["action"][0].to("cpu"), device)
+
+    def sized_by(self, recipe: Recipe) -> Self:
+        return replace(self, architecture=replace(self.architecture, **_network_settings(recipe)))
+
+    def transition(self) -> TensorDict:
+        """Return one transition of zeros, with the entries that replay keeps."""
+        state: dict[Key, Any] = {
+            entry.key: torch.zeros(entry.shape, dtype=getattr(torch, entry.dtype))
+            for entry in self.architecture.observations
+        }
+        for key, side in self.architecture.windows.items():
+            state[key] = torch.zeros(side.window_shape)
+        flags = dict.fromkeys((DONE, TERMINATED, TRUNCATED), torch.zeros(1, dtype=torch.bool))
+        action = self.action_spec.zero()
+        return TensorDict(state | {"action": action, "next": state, REWARD: torch.zeros(1)} | flags)
+
+
+def _network_settings(recipe: Recipe) -> dict[str, Any]:
+    return {name: value for name, value in vars(recipe).items() if name in ARCHITECTURE_FIELDS}
