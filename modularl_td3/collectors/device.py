@@ -67,12 +67,14 @@ class DeviceCollector(BaseCollector):
         self.env = with_is_init(env) if "is_init" in getattr(policy, "in_keys", ()) else env
         self.policy = policy
         self.num_envs = env.batch_size.numel()
-        self._steps_for(frames_per_batch, "frames_per_batch")
+        steps = self._steps_for(frames_per_batch, "frames_per_batch")
         self.frames_per_batch = self.requested_frames_per_batch = frames_per_batch
         self.total_frames = total_frames
         self._frames = 0
         self._traj_ids = torch.arange(self.num_envs, device=env.device)
-        self._rollout = make_rollout(self.env, policy, self._traj_ids, compile=compile)
+        self._rollout = make_rollout(
+            self.env, policy, self._traj_ids, usual_steps=steps, compile=compile
+        )
         self.reset()
 
     @torch.no_grad()

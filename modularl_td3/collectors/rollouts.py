@@ -11,6 +11,7 @@ from torchrl.envs import EnvBase
 
 from modularl_td3.capture import Captured
 from modularl_td3.collectors.acting import Policy, act, memory_keys, modules, under_next
+from modularl_td3.collectors.tape import Tape
 from modularl_td3.columns import Columns, flat
 from modularl_td3.envs.base import DONE_KEYS, BatchedEnv, step_entries
 from modularl_td3.envs.gym.adapter import GymnasiumAdapter
@@ -19,14 +20,17 @@ from modularl_td3.internals.torchrl import unchecked_tensordict
 
 TRAJ_IDS = ("collector", "traj_ids")
 NEVER_SET = (*DONE_KEYS, ("next", "is_init"))  # flags that TorchRL's layout has all the same
-TAPE_STEPS, TAPE_BYTES = 256, 2**24
+NEXT_DONE = ("next", "done")
 
 
-def make_rollout(env: EnvBase, policy: Policy, traj_ids: Tensor, *, compile: bool) -> Any:
+def make_rollout(
+    env: EnvBase, policy: Policy, traj_ids: Tensor, *, usual_steps: int, compile: bool
+) -> Any:
     if not isinstance(env, BatchedEnv):
         return TorchRLRollout(env, policy, traj_ids, compile)
-    on_host = isinstance(env, GymnasiumAdapter) and env.device.type == "cpu"
-    return (ArrayRollout if on_host else TapeRollout)(env, policy, traj_ids, compile)
+    if isinstance(env, GymnasiumAdapter) and env.device.type == "cpu":
+        return ArrayRollout(env, policy, traj_ids, compile)
+    return TapeRollout(env, policy, traj_ids, compile, usual_steps)
 
 
 def number_new_episodes(traj_ids: Tensor, ended: Tensor) -> None:
@@ -107,7 +111,9 @@ class TapeRollout(BatchedRollout):
     On a traceable env the whole step is captured, and on any other the policy alone.
     """
 
-    def __init__(self, env: Any, policy: Policy, traj_ids: Tensor, compile: bool) -> None:
+    def __init__(
+        self, env: Any, policy: Policy, traj_ids: Tensor, compile: bool, usual_steps: int
+    ) -> None:
         super().__init__(env, policy, traj_ids)
         self.inputs = flat(env.full_observation_spec.zero())
         step, name = (self._whole_step, "rollout") if env.traceable else (self._decide, "policy")
@@ -115,26 +121,18 @@ class TapeRollout(BatchedRollout):
         self._captured = Captured(step, name=name, watch=watch, enabled=compile)
 
         row = flat(env.fake_tensordict()) | {TRAJ_IDS: traj_ids}
-        row = {key: value for key, value in row.items() if key not in NEVER_SET}
-        row_bytes = sum(value.nbytes for value in row.values())
-        self._length = max(1, min(TAPE_STEPS, TAPE_BYTES // row_bytes))
-        self._tape = {
-            key: value.new_zeros(self._length, *value.shape) for key, value in row.items()
-        }
-        self._cursor = traj_ids.new_zeros(1)
-        self._views: dict[int, Columns] = {}  # by number of steps; slicing costs more than copying
+        derived = (*NEVER_SET, NEXT_DONE)
+        self._tape = Tape({k: v for k, v in row.items() if k not in derived}, usual_steps)
 
     def _run(self, steps: int) -> tuple[Columns, list[Columns]]:
         call = self._call if self.env.traceable else lambda: self._apply(self._call())
-        parts, written = [], []
-        for start in range(0, steps, self._length):
-            count = min(self._length, steps - start)
-            self._cursor.zero_()
+        entries, written = self._tape.new_batch(steps), []
+        for start in range(0, steps, self._tape.length):
+            count = min(self._tape.length, steps - start)
+            self._tape.rewind()
             written += [call() for _ in range(count)]
-            parts.append(self._read_tape(count))
-        entries = parts[0]
-        if len(parts) > 1:
-            entries = {key: torch.cat([part[key] for part in parts], dim=1) for key in entries}
+            self._tape.read(entries, start, count)
+        entries[NEXT_DONE] = entries["next", "terminated"] | entries["next", "truncated"]
         for key in NEVER_SET:
             entries[key] = torch.zeros_like(entries["is_init"])
         return entries, written
@@ -146,22 +144,10 @@ class TapeRollout(BatchedRollout):
         action = written.pop("action")
         after = step_entries(self.env.advance(action.clone()))  # a task may change its action
         row: Columns = {under_next(key): value for key, value in after.items()}
-        row |= self.inputs | {"action": action, TRAJ_IDS: self.traj_ids}
-        for key, track in self._tape.items():
-            track.index_copy_(0, self._cursor, row[key].unsqueeze(0))
-        self._cursor.add_(1)
+        self._tape.write(row | self.inputs | {"action": action, TRAJ_IDS: self.traj_ids})
         number_new_episodes(self.traj_ids, after["done"])
         self._set_inputs(self.env.restart(after["done"]) | {"is_init": after["done"]})
         return written
-
-    def _read_tape(self, count: int) -> Columns:
-        if count not in self._views:
-            tracks = self._tape.items()
-            self._views[count] = {key: track[:count].transpose(0, 1) for key, track in tracks}
-        return {
-            key: view.clone(memory_format=torch.contiguous_format)
-            for key, view in self._views[count].items()
-        }
 
 
 class ArrayRollout(BatchedRollout):
@@ -175,9 +161,10 @@ class ArrayRollout(BatchedRollout):
         inputs = env.observations | {"is_init": self._is_init}
         self.inputs = {key: torch.from_numpy(array) for key, array in inputs.items()}
         self._captured = Captured(
-            self._decide, name="policy", watch=modules(policy), enabled=compile
+            self._choose, name="policy", watch=modules(policy), enabled=compile
         )
-        self._action = self._action_spec.zero().numpy()
+        self._chosen = self._action_spec.zero()
+        self._action = self._chosen.numpy()
         self._before = inputs | {"action": self._action, TRAJ_IDS: traj_ids.numpy()}
         self._after = {under_next(key): array for key, array in env.observations.items()} | {
             ("next", "reward"): env.rewards[:, None],
@@ -189,10 +176,9 @@ class ArrayRollout(BatchedRollout):
         env, step_env, action, is_init = self.env, self.env.step_arrays, self._action, self._is_init
         arrays: dict[Any, np.ndarray] = {}
         before, after = (_tracks(live, steps, arrays) for live in (self._before, self._after))
-        written = []
+        call, written = self._call if self._memory_keys else self._captured, []
         for step in range(steps):
-            written.append(self._call())
-            action[...] = written[-1].pop("action").numpy()
+            written.append(call())
             for track, live in before:
                 track[step] = live
             ended = step_env(action)
@@ -203,9 +189,14 @@ class ArrayRollout(BatchedRollout):
                 is_init[:, 0] = env.terminations | env.truncations
                 number_new_episodes(self.traj_ids, self.inputs["is_init"])
                 env.reset_arrays(is_init[:, 0])
-        arrays["next", "done"] = done = arrays["next", "terminated"] | arrays["next", "truncated"]
+        arrays[NEXT_DONE] = done = arrays["next", "terminated"] | arrays["next", "truncated"]
         arrays |= {key: np.zeros(done.shape, np.bool_) for key in NEVER_SET}
         return {key: torch.from_numpy(array) for key, array in arrays.items()}, written
+
+    def _choose(self, *memory: Columns) -> Columns:
+        written = self._decide(*memory)
+        self._chosen.copy_(written.pop("action"))  # a result would be a new tensor at every step
+        return written
 
 
 class TorchRLRollout:

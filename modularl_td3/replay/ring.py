@@ -94,7 +94,7 @@ class RingBuffer(TensorDictReplayBuffer):
                 if before_wrap < total:
                     column[: count - before_wrap].copy_(value[skipped + before_wrap :])
                     value = value[skipped : skipped + before_wrap]
-                column[start : start + before_wrap].copy_(value)
+                column[start : start + before_wrap] = value
             internals.count_writes(self, total)
             self._announce(start, count)
         internals.wake_samplers(self)
@@ -157,7 +157,7 @@ class RingBuffer(TensorDictReplayBuffer):
         return self._columns.keys() or None
 
     def _check(self, rows: Columns) -> None:
-        # `copy_` would broadcast a wrong shape without a word.
+        # A copy would broadcast a wrong shape without a word.
         for key, column in self._columns.items():
             if rows[key].shape[1:] != column.shape[1:]:
                 raise InputError(

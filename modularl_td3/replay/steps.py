@@ -51,6 +51,8 @@ def extent(columns: Columns) -> tuple[int, int]:
 
 def time_major(columns: Columns) -> Columns:
     """Turn [env, time, ...] into [row, ...] with the oldest step of every env first."""
+    if columns and extent(columns)[0] == 1:  # half the calls, which are most of what storing costs
+        return {key: value[0] for key, value in columns.items()}
     return {key: value.transpose(0, 1).flatten(0, 1) for key, value in columns.items()}
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from torchrl.collectors import Collector
 from torchrl.envs import ExplorationType, StepCounter, TransformedEnv, exploration_type
 
-from modularl_td3.collectors import rollouts
+from modularl_td3.collectors import tape
 from modularl_td3.collectors.device import DeviceCollector
 from modularl_td3.envs.make import CLASSIC_TASKS, make_env
 from modularl_td3.errors import InputError
@@ -110,11 +110,21 @@ def test_a_compiled_rollout_equals_the_eager_one():
 
 @pytest.mark.parametrize("kind", SOURCES)
 def test_the_size_of_a_batch_changes_nothing(kind, monkeypatch):
-    monkeypatch.setattr(rollouts, "TAPE_STEPS", 4)
+    monkeypatch.setattr(tape, "TAPE_STEPS", 4)
     noisy = partial(linear_policy, kind=Noisy)
     whole = collector_on(kind, policy=noisy).collect(30)
     collector = collector_on(kind, policy=noisy)
     assert_same(torch.cat([collector.collect(frames) for frames in (3, 3, 12, 12)], dim=1), whole)
+
+
+def test_large_batches_are_the_same_and_can_be_shared_and_saved(monkeypatch, tmp_path):
+    expected = collector_on("tensor").collect(30)
+    monkeypatch.setattr(tape, "TAPE_BYTES", 1)
+    monkeypatch.setattr(tape, "HUGE_PAGES_FROM", 1)
+    batch = collector_on("tensor").collect(30)
+    torch.save(batch.to_dict(), tmp_path / "batch.pt")
+    assert_same(TensorDict(torch.load(tmp_path / "batch.pt")), expected)
+    assert_same(batch.share_memory_(), expected)
 
 
 def test_iteration_stops_at_the_first_whole_step_past_total_frames():
@@ -172,12 +182,12 @@ def test_a_partial_reset_starts_new_episodes_in_those_rows(kind):
 def test_a_saved_state_continues_bit_for_bit(kind, policy, tmp_path, no_compiler):
     collector = collector_on(kind, policy=policy, compile=True)
     collector.collect(15)
-    write_tree(tmp_path / "state", "state", collector.state_dict())
+    write_tree(tmp_path / "state", "checkpoint", collector.state_dict())
     expected = collector.collect(30)
-    collector.load_state_dict(read_tree(tmp_path / "state", "state"))  # under a captured graph
+    collector.load_state_dict(read_tree(tmp_path / "state", "checkpoint"))  # under a captured graph
     assert_same(collector.collect(30), expected)
     fresh = collector_on(kind, policy=policy, seed=1)
-    fresh.load_state_dict(read_tree(tmp_path / "state", "state"))
+    fresh.load_state_dict(read_tree(tmp_path / "state", "checkpoint"))
     assert fresh.restorable
     assert_same(fresh.collect(30), expected)
 

@@ -138,9 +138,9 @@ def test_trajectory_ids_are_unique_over_workers():
 def test_a_resume_is_exact(backend, tmp_path):
     first = pool(policy=stateful_policy(), backend=backend)
     first.collect()
-    write_tree(tmp_path / "state", "test", first.state_dict())
+    write_tree(tmp_path / "state", "checkpoint", first.state_dict())
     second = pool(policy=stateful_policy(), backend=backend, seed=1)
-    second.load_state_dict(read_tree(tmp_path / "state", "test"))
+    second.load_state_dict(read_tree(tmp_path / "state", "checkpoint"))
     assert second.restorable
     assert (first.collect() == second.collect()).all()
 
