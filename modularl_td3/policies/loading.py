@@ -15,7 +15,7 @@ from modularl_td3.modules.architecture import Architecture
 from modularl_td3.modules.entries import Entry
 from modularl_td3.modules.history import HistoryWindow
 from modularl_td3.policies.policy_file import read_policy, write_policy
-from modularl_td3.settings.import_names import name_of
+from modularl_td3.settings.import_names import short_name
 from modularl_td3.storage.folder import RunFolder
 
 ActorFactory = Callable[[Architecture], TensorDictModuleBase]
@@ -53,7 +53,7 @@ def save_policy(
 ) -> None:
     """Save the network that `actor(architecture)` built."""
     kind = next((kind for kind, built_in in KINDS.items() if built_in is actor), "custom")
-    named = {"actor": _name(actor)} if kind == "custom" else {}
+    named = {"actor": short_name(actor)} if kind == "custom" else {}
     description = {"kind": kind, **named, "architecture": architecture.to_json(), **about}
     write_policy(path, description, network.state_dict())
 
@@ -93,13 +93,13 @@ def decision(actor: ActorFactory, architecture: Architecture, weights: Weights) 
         network = actor(architecture)
     if "action" not in getattr(network, "out_keys", ()):
         raise InputError(
-            f"{_name(actor)} returned a {type(network).__name__}, but must return a TensorDict "
+            f"{short_name(actor)} returned a {type(network).__name__}, but must return a TensorDict "
             "module that writes 'action'."
         )
     try:
         network.load_state_dict(weights)
     except RuntimeError as error:
-        raise InputError(f"the weights are not those of {_name(actor)}. {error}") from error
+        raise InputError(f"the weights are not those of {short_name(actor)}. {error}") from error
     if not (type(network) is TensorDictModule and network.out_keys == ["action"]):
         decide = Deterministic(network, architecture)
         network = TensorDictModule(decide, decide.in_keys, decide.out_keys)
@@ -128,7 +128,3 @@ class Deterministic(nn.Module):
         with set_exploration_type(ExplorationType.DETERMINISTIC):
             outputs = self.network(TensorDict(given, batch_size=batch))
         return tuple(outputs[key] for key in self.out_keys)
-
-
-def _name(actor: ActorFactory) -> str:
-    return name_of(actor).removesuffix("()")

@@ -21,7 +21,12 @@ INCIDENTAL_SETTINGS = frozenset(
     | {"compile", "threads", "ray_address"}
 )
 # Settings that older runs lack, with the values that those runs were trained with.
-IMPLIED_SETTINGS = {"activation": "relu", "layer_norm": False}
+IMPLIED_SETTINGS = {
+    "activation": "relu",
+    "layer_norm": False,
+    "adam_betas": [0.9, 0.999],
+    "adam_eps": 1e-8,
+}
 # A user's own parts. A label always shows them, since its recipe's name would mislead otherwise.
 OWN_PARTS = ("actor", "critic", "loss", "env_kwargs")
 
