@@ -41,10 +41,10 @@ class PlainLoss(TD3Loss):
 
     def target_modules(self) -> list[nn.Module]:
         """Return the target actor and critics, as modules that view the targets' memory."""
-        critics = self._critics.split(flat(self.target_qvalue_network_params))
+        critics = flat(self.target_qvalue_network_params)
         return [
             _view(self.actor_network, flat(self.target_actor_network_params)),
-            *map(_view, self._critics.members, critics),
+            *(_view(one.network, one.part_of(critics)) for one in self._critics.members),
         ]
 
 

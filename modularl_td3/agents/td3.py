@@ -154,7 +154,7 @@ class TD3:
 
     def act_eval(self, batch_obs: Tensor) -> Tensor:
         """Return the actor's actions, without noise."""
-        with torch.no_grad(), evaluating(self.actor):
+        with torch.no_grad(), evaluating(self.actor.modules()):
             return self.actor.get_action(batch_obs.to(self.device))
 
     def update(self) -> None:
@@ -212,8 +212,7 @@ class TD3:
         self._learner.policy_delay = checks.count(
             "policy_frequency", self.policy_frequency, least=1
         )
-        assert self._learner._targets is not None
-        self._learner._targets.tau = checks.amount("tau", self.tau, most=1)
+        self._learner.tau = self.tau
 
     def _log(self) -> None:
         values, target = self._loss.latest["pred_value"], self._loss.latest["target_value"]

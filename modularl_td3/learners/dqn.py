@@ -1,56 +1,47 @@
 """The update of DQN, on TorchRL's loss."""
 
-from typing import Any
+from dataclasses import replace
 
-import torch
-from torch import Tensor
-from torchrl.objectives import DQNLoss
+from tensordict.nn import TensorDictModuleBase
 
-from modularl_td3.columns import Columns
-from modularl_td3.learners.base import ReplayLearner, Results
-from modularl_td3.learners.optimizers import Adam
-from modularl_td3.objectives.functional import evaluating
-from modularl_td3.objectives.soft_update import SoftUpdate
+from modularl_td3.learners.learner import DEFAULT_LR, Learner
+from modularl_td3.objectives.dqn import DQNLoss
+from modularl_td3.objectives.phase import BETAS, EPSILON, LearningRate
 
 
-class DQNLearner(ReplayLearner):
-    """Trains the Q network, and moves its target softly after every update."""
+class DQNLearner(Learner):
+    """Trains a Q network, and moves its target softly after every update.
+
+    Args:
+        network: writes "action_value" and the greedy "action", an index.
+        double_dqn: whether the online network chooses the target's action.
+        loss_function: "l2", "l1" or "smooth_l1" (Huber).
+
+    The other arguments are those of `Learner` and `Phase`.
+    """
 
     def __init__(
         self,
-        network: Any,
+        network: TensorDictModuleBase,
         *,
-        gamma: float,
-        double_dqn: bool,
-        loss_function: str,
-        tau: float,
-        batch_size: int,
-        compile: bool,
-        **adam: Any,
+        gamma: float = 0.99,
+        double_dqn: bool = True,
+        loss_function: str = "l2",
+        lr: LearningRate = DEFAULT_LR,
+        betas: tuple[float, float] = BETAS,
+        eps: float = EPSILON,
+        max_grad_norm: float | None = None,
+        tau: float = 0.005,
+        batch_size: int = 256,
+        compile: bool = True,
     ) -> None:
         loss = DQNLoss(
             network, action_space="categorical", loss_function=loss_function, double_dqn=double_dqn
         )
         loss.make_value_estimator(gamma=gamma)
-        optimizer = Adam(lambda: list(network.parameters()), **adam)
-        super().__init__(loss, {"critic": optimizer}, batch_size=batch_size, compile=compile)
-        self._targets = SoftUpdate(loss, tau=tau)
-        self._step = self._capture(self._train, "Q update")
-
-    def _update(self, batch: Columns) -> Tensor:
-        self._begin_update()
-        squared_error = self._run(self._step, batch)["td_error"]
-        self.critic_updates += 1
-        return squared_error
-
-    @torch.enable_grad()
-    def _train(self, columns: Columns) -> Results:
-        batch = self._as_batch(columns)
-        # Statistics learn from the states alone, and not from the target's passes.
-        with torch.no_grad():
-            self.loss.value_network(batch.copy())
-        with evaluating(self.loss.value_network):
-            loss = self.loss(batch)["loss"]
-        self._optimizers["critic"].minimize(loss)
-        self._targets.step()
-        return {"td_error": batch["td_error"].squeeze(-1), "loss_qvalue": loss.detach()}
+        phases = [
+            replace(p, betas=betas, eps=eps, max_grad_norm=max_grad_norm) for p in loss.phases()
+        ]
+        super().__init__(
+            loss, phases=phases, lr=lr, tau=tau, batch_size=batch_size, compile=compile
+        )

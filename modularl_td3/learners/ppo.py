@@ -1,47 +1,53 @@
 """The update of PPO, on TorchRL's loss and advantage estimator."""
 
-from typing import Any
+from dataclasses import replace
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torch import Tensor
-from torch.distributions import Categorical
-from torchrl.objectives import ClipPPOLoss
+from tensordict.nn import TensorDictModuleBase
 from torchrl.objectives.value import GAE
 
-from modularl_td3.columns import Columns, flat
-from modularl_td3.learners.base import Learner, Results
-from modularl_td3.learners.optimizers import Adam
+from modularl_td3 import checks
+from modularl_td3.columns import flat
+from modularl_td3.learners.learner import DEFAULT_LR, Learner
 from modularl_td3.objectives.functional import evaluating
-
-
-class TraceablePPOLoss(ClipPPOLoss):
-    """TorchRL asks on the host whether the entropy is finite. A categorical one always is."""
-
-    def _get_entropy(self, dist: Categorical, adv_shape: torch.Size) -> Tensor:
-        return dist.entropy().unsqueeze(-1)
+from modularl_td3.objectives.phase import BETAS, EPSILON, LearningRate
+from modularl_td3.objectives.ppo import PPOLoss
+from modularl_td3.replay.layout import Layout
 
 
 class PPOLearner(Learner):
-    """Passes `epochs` times over each collected batch, in shuffled minibatches of one size."""
+    """Passes `epochs` times over each collected batch, in shuffled minibatches of one size.
+
+    Args:
+        actor: a `ProbabilisticActor` whose distribution has a finite entropy in closed form.
+        critic: writes "state_value".
+        gae_lambda: λ of the advantage estimate.
+        clip_epsilon: how far a probability ratio counts.
+        entropy_weight: the weight of the entropy bonus.
+
+    The other arguments are those of `Learner` and `Phase`.
+    """
 
     def __init__(
         self,
-        actor: Any,
-        critic: Any,
+        actor: TensorDictModuleBase,
+        critic: TensorDictModuleBase,
         *,
-        gamma: float,
-        gae_lambda: float,
-        clip_epsilon: float,
-        entropy_weight: float,
-        epochs: int,
-        actor_lr: Any,
-        critic_lr: Any,
-        batch_size: int,
-        compile: bool,
-        **adam: Any,
+        gamma: float = 0.99,
+        gae_lambda: float = 0.95,
+        clip_epsilon: float = 0.2,
+        entropy_weight: float = 0.01,
+        epochs: int = 10,
+        actor_lr: LearningRate = DEFAULT_LR,
+        critic_lr: LearningRate = DEFAULT_LR,
+        betas: tuple[float, float] = BETAS,
+        eps: float = EPSILON,
+        max_grad_norm: float | None = None,
+        batch_size: int = 256,
+        compile: bool = True,
     ) -> None:
-        loss = TraceablePPOLoss(
+        loss = PPOLoss(
             actor,
             critic,
             clip_epsilon=clip_epsilon,
@@ -51,53 +57,37 @@ class PPOLearner(Learner):
             log_explained_variance=False,
             functional=False,
         )
-        advantage = GAE(
+        phases = [
+            replace(phase, lr=lr, betas=betas, eps=eps, max_grad_norm=max_grad_norm)
+            for phase, lr in zip(loss.phases(), (actor_lr, critic_lr), strict=True)
+        ]
+        super().__init__(loss, phases=phases, batch_size=batch_size, compile=compile)
+        self.epochs = checks.count("epochs", epochs, least=1)
+        self._advantage = GAE(
             gamma=gamma,
             lmbda=gae_lambda,
             value_network=None,
-            vectorized=False,
+            vectorized=False,  # the vectorised form reads episode lengths on the host
             device=next(actor.parameters()).device,
         )
-        sides = {
-            "actor": Adam(lambda: list(actor.parameters()), lr=actor_lr, **adam),
-            "critic": Adam(lambda: list(critic.parameters()), lr=critic_lr, **adam),
-        }
-        super().__init__(loss, sides, batch_size=batch_size, compile=compile)
-        self.epochs = epochs
-        self._advantage = advantage
-        self._step = self._capture(self._train, "PPO update")
 
     @torch.no_grad()
     def with_advantages(self, batch: TensorDictBase) -> TensorDictBase:
         """Return a copy of an [env, time] batch that has "advantage" and "value_target"."""
         batch, critic = batch.copy(), self.loss.critic_network
-        with evaluating(critic):  # here, because `GAE` would read its inputs on the host first
+        with evaluating(critic.modules()):  # here, because `GAE` would read them on the host first
             critic(batch)
             critic(batch["next"])
         return self._advantage(batch)
 
     def learn_from_rollout(self, batch: TensorDictBase) -> TensorDict:
+        """Learn from an [env, time] batch of the present policy, and return the metrics' means."""
         rows = flat(self.with_advantages(batch).reshape(-1).exclude("next"))
+        layout = Layout((self.batch_size,))
         minibatches = batch.numel() // self.batch_size
-        with self._repeating():
+        with self._learning(repeating=True):
             for _ in range(self.epochs):
                 order = torch.randperm(batch.numel(), device=batch.device)
                 for index in order.split(self.batch_size)[:minibatches]:
-                    self._begin_update()
-                    self._run(
-                        self._step, {k: row.index_select(0, index) for k, row in rows.items()}
-                    )
-                    self.critic_updates += 1
+                    self._update({k: row.index_select(0, index) for k, row in rows.items()}, layout)
         return self._metrics()
-
-    @torch.enable_grad()
-    def _train(self, batch: Columns) -> Results:
-        losses = self.loss(self._as_batch(batch))
-        loss_actor = losses["loss_objective"] + losses["loss_entropy"]
-        self._optimizers["actor"].minimize(loss_actor)
-        self._optimizers["critic"].minimize(losses["loss_critic"])
-        return {
-            "loss_actor": loss_actor.detach(),
-            "loss_critic": losses["loss_critic"].detach(),
-            "entropy": losses["entropy"],
-        }

@@ -6,7 +6,7 @@ from torch import Tensor
 from modularl_td3 import checks
 from modularl_td3.columns import flat
 from modularl_td3.errors import InputError
-from modularl_td3.learners.optimizers import Adam
+from modularl_td3.learners.adam import Adam
 from modularl_td3.learners.td3 import TD3Learner
 
 
@@ -37,9 +37,10 @@ class ActorPruner:
         start: int = 0,
         every: int = 1000,
     ) -> None:
-        if not (isinstance(learner, TD3Learner) and isinstance(learner._actor, Adam)):
+        adam = learner._descents()["actor"] if isinstance(learner, TD3Learner) else None
+        if not isinstance(adam, Adam):
             raise InputError("ActorPruner needs a TD3Learner that uses its built-in optimisers.")
-        self._learner, self._adam = learner, learner._actor
+        self._learner, self._adam = learner, adam
         self.amount = checks.amount("amount", amount, most=1)
         checks.amount("final_sparsity", final_sparsity or 0, most=1)
         self.final_sparsity = final_sparsity
@@ -96,12 +97,15 @@ class ActorPruner:
     def _prunable(self) -> dict[int, tuple[Tensor, Tensor]]:
         """Return each weight matrix and its target, by its position in the optimiser."""
         loss = self._learner.loss
+        loss.follow_networks()
         online = flat(loss.actor_network_params)
         targets = flat(loss.target_actor_network_params) if loss.delay_actor else online
         target_of = {
             id(weight): targets[key]
             for key, weight in online.items()
-            if weight.ndim > 1 and "weight" in (key if isinstance(key, str) else key[-1])
+            if weight.requires_grad
+            and weight.ndim > 1
+            and "weight" in (key if isinstance(key, str) else key[-1])
         }
         weights = enumerate(self._adam.weights())
         return {i: (w, target_of[id(w)]) for i, w in weights if id(w) in target_of}

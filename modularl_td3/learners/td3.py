@@ -1,29 +1,41 @@
 """The update of TD3: the critics every time, the actor and the targets after a delay."""
 
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from dataclasses import replace
+from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
 from modularl_td3 import checks
-from modularl_td3.columns import Columns
 from modularl_td3.errors import InputError
-from modularl_td3.learners.base import ReplayLearner, Results
-from modularl_td3.learners.optimizers import BETAS, EPSILON, Adam, LearningRate, UserOptimizer
-from modularl_td3.objectives.soft_update import SoftUpdate
+from modularl_td3.learners.learner import DEFAULT_LR, Learner
+from modularl_td3.objectives.phase import BETAS, EPSILON, LearningRate, Phase
 from modularl_td3.objectives.td3 import TD3Loss
 
-DEFAULT_LR = 3e-4
+
+def _rate_of(side: str) -> property:
+    return property(
+        lambda self: self._descents()[side].lr_schedule,
+        lambda self, lr: self._descents()[side].set_lr(lr),
+    )
 
 
-class TD3Learner(ReplayLearner):
-    """Trains the networks of a `TD3Loss` with Adam, in two compiled steps.
+def _limit_of(side: str) -> property:
+    return property(
+        lambda self: self._descents()[side].limit.item() or None,
+        lambda self, limit: self._descents()[side].clip(limit),
+    )
+
+
+class TD3Learner(Learner):
+    """Trains the networks of a `TD3Loss` in two phases: the critics, and after a delay the actor.
+
+    The rates, `tau`, `policy_delay`, `batch_size` and the gradient limits may be assigned to.
 
     Args:
         lr: the learning rate, or a function that gives it for a count of critic updates.
         actor_lr, critic_lr: replace `lr` for one side.
+        betas, eps: Adam's constants.
         tau: how far the targets move.
         policy_delay: the actor and the targets move on every `policy_delay`-th critic update.
         batch_size: the size of the batches that `learn` draws.
@@ -31,7 +43,8 @@ class TD3Learner(ReplayLearner):
         actor_weight_decay, critic_weight_decay: added to the gradient as in Adam or, with
             `decoupled_weight_decay`, applied to the weights as in AdamW.
         autocast: a dtype, such as `torch.bfloat16`, to run the networks in.
-        optimizers: your own (actor, critic) optimisers in place of Adam. Needs `compile=False`.
+        optimizers: your own (actor, critic) optimisers in place of Adam.
+        schedulers: theirs, or None for one. Each is stepped after its optimiser, and saved.
         compile: False runs plain eager PyTorch.
 
     >>> from tensordict import TensorDict
@@ -44,6 +57,14 @@ class TD3Learner(ReplayLearner):
     >>> ["loss_actor" in learner.update(batch) for _ in range(4)]
     [False, True, False, True]
     """
+
+    _fixed = (
+        *Learner._fixed,
+        *("betas", "eps", "actor_weight_decay", "critic_weight_decay", "decoupled_weight_decay"),
+        *("optimizers", "schedulers"),
+    )
+    actor_lr, critic_lr = _rate_of("actor"), _rate_of("critic")
+    actor_max_grad_norm, critic_max_grad_norm = _limit_of("actor"), _limit_of("critic")
 
     def __init__(
         self,
@@ -64,86 +85,57 @@ class TD3Learner(ReplayLearner):
         decoupled_weight_decay: bool = False,
         autocast: torch.dtype | None = None,
         optimizers: tuple[Optimizer, Optimizer] | None = None,
+        schedulers: tuple[Any, Any] = (None, None),
         compile: bool = True,
     ) -> None:
         if not isinstance(loss, TD3Loss):
-            raise InputError(f"loss is a {type(loss)}. Import TD3Loss from modularl_td3.")
+            raise InputError(
+                f"loss is a {type(loss)}. Import TD3Loss from modularl_td3, or use Learner."
+            )
         if loss.reduction == "none":
             raise InputError("The loss has reduction='none', but a learner needs 'mean' or 'sum'.")
-        self._actor: Adam | UserOptimizer
-        self._critic: Adam | UserOptimizer
-        if optimizers is None:
-            adam = partial(
-                Adam, betas=betas, eps=eps, decoupled_weight_decay=decoupled_weight_decay
+        if optimizers is not None and lr != DEFAULT_LR:
+            raise InputError("Your own optimizers have their own learning rates, so leave lr out.")
+        phases = {phase.name: phase for phase in loss.phases()}
+        if missing := {"actor", "critic"} - phases.keys():
+            raise InputError(f"The loss has no phase named {missing.pop()!r}. Use Learner for it.")
+
+        sides = zip(
+            ("actor", "critic"),
+            (actor_lr, critic_lr),
+            (actor_max_grad_norm, critic_max_grad_norm),
+            (actor_weight_decay, critic_weight_decay),
+            optimizers or (None, None),
+            schedulers,
+            strict=True,
+        )
+        for side, rate, limit, decay, optimizer, scheduler in sides:
+            phases[side] = _with(
+                phases[side] if optimizer is None else replace(phases[side], weights=None),
+                lr=rate,
+                betas=betas,
+                eps=eps,
+                max_grad_norm=limit,
+                weight_decay=decay,
+                decoupled_weight_decay=decoupled_weight_decay,
+                optimizer=optimizer,
+                scheduler=scheduler,
             )
-            self._actor = adam(
-                loss.actor_parameters,
-                lr=lr if actor_lr is None else actor_lr,
-                max_grad_norm=actor_max_grad_norm,
-                weight_decay=actor_weight_decay,
-            )
-            self._critic = adam(
-                loss.critic_parameters,
-                lr=lr if critic_lr is None else critic_lr,
-                max_grad_norm=critic_max_grad_norm,
-                weight_decay=critic_weight_decay,
-            )
-        else:
-            rates = (lr != DEFAULT_LR, actor_lr is not None, critic_lr is not None)
-            decays = (actor_weight_decay, critic_weight_decay, decoupled_weight_decay)
-            if any((compile, *rates, *decays, actor_max_grad_norm, critic_max_grad_norm)):
-                raise InputError(
-                    "Your own optimizers need compile=False, and take the place of the learning "
-                    "rates, gradient limits and weight decays. Leave those out."
-                )
-            self._actor, self._critic = map(UserOptimizer, optimizers)
+        options: dict[str, Any] = {"lr": lr, "tau": tau, "batch_size": batch_size}
+        super().__init__(
+            loss, phases=phases.values(), autocast=autocast, compile=compile, **options
+        )
+        self.policy_delay = policy_delay
 
-        sides = {"actor": self._actor, "critic": self._critic}
-        super().__init__(loss, sides, batch_size=batch_size, compile=compile)
-        self.policy_delay = checks.count("policy_delay", policy_delay, least=1)
-        has_targets = loss.delay_actor or loss.delay_qvalue
-        self._targets = SoftUpdate(loss, tau=tau) if has_targets else None
-        self._autocast = autocast
-        self._critic_step = self._capture(self._train_critics, "critic update")
-        self._actor_step = self._capture(self._train_actor, "actor update")
+    @property
+    def policy_delay(self) -> int:
+        return self._stages["actor"].every
 
-    def _update(self, batch: Columns) -> Tensor:
-        self._begin_update()
-        squared_error = self._run(self._critic_step, batch)["td_error"]
-        self.critic_updates += 1
-        if self.critic_updates % self.policy_delay == 0:
-            self._run(self._actor_step, batch)
-        return squared_error
-
-    @torch.enable_grad()
-    def _train_critics(self, batch: Columns) -> Results:
-        with self._precision():
-            loss, about = self.loss.value_loss(self._as_batch(batch))
-        self._critic.minimize(loss)
-        return {
-            "td_error": about["td_error"],
-            "loss_qvalue": loss.detach(),
-            "q_value": about["pred_value"].mean(),
-            "target_value": about["target_value"].mean(),
-            **_scalars(about),
-        }
-
-    @torch.enable_grad()
-    def _train_actor(self, batch: Columns) -> Results:
-        with self._precision():
-            loss, about = self.loss.actor_loss(self._as_batch(batch))
-        self._actor.minimize(loss)
-        if self._targets is not None:
-            self._targets.step()
-        return {"loss_actor": loss.detach(), **_scalars(about)}
-
-    def _precision(self) -> AbstractContextManager:
-        if self._autocast is None:
-            return nullcontext()
-        device = self.loss.min_action.device
-        # Cached casts would outlive the weights' update.
-        return torch.autocast(device.type, self._autocast, cache_enabled=False)
+    @policy_delay.setter
+    def policy_delay(self, delay: int) -> None:
+        self._stages["actor"].every = checks.count("policy_delay", delay, least=1)
 
 
-def _scalars(about: dict[str, Tensor]) -> Results:
-    return {name: value.detach() for name, value in about.items() if not value.ndim}
+def _with(phase: Phase, **options: Any) -> Phase:
+    """An option at its default leaves what the loss declared."""
+    return replace(phase, **{k: v for k, v in options.items() if v != getattr(Phase, k)})

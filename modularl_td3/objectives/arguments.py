@@ -57,6 +57,16 @@ def smoothing(
     return module
 
 
+def sharing(learns_from: str | None, separate_losses: bool) -> str:
+    if separate_losses and learns_from not in (None, "actor"):
+        raise InputError(
+            f"separate_losses=True means shared_learns_from='actor', but that is {learns_from!r}. "
+            "Leave separate_losses out."
+        )
+    learns_from = learns_from or ("actor" if separate_losses else "both")
+    return choice("shared_learns_from", learns_from, ("both", "actor", "critics"))
+
+
 def critics(networks: Any, count: int | None, actor: nn.Module) -> Critics:
     listed = isinstance(networks, list | tuple | nn.ModuleList)
     members = list(networks) if listed else [networks]

@@ -1,25 +1,22 @@
-"""What a TD3 loss needs besides its equations: networks, keys and TorchRL's interface."""
+"""What a TD3 loss holds: its arguments, its networks and their targets, and TorchRL's interface."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-from tensordict import NestedKey, TensorDict, TensorDictBase, TensorDictParams, unravel_key
-from tensordict.nn import TensorDictModule, dispatch
+from tensordict import NestedKey, TensorDictParams, unravel_key
+from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 from torchrl.data import TensorSpec
 
-from modularl_td3.columns import Columns, flat
-from modularl_td3.errors import InputError
-from modularl_td3.objectives import arguments, batches
+from modularl_td3.objectives import arguments
 from modularl_td3.objectives.bootstrapping import BootstrappingLoss
-from modularl_td3.objectives.functional import as_params, evaluating, install, run, tensors_of
+from modularl_td3.objectives.functional import as_params, tensors_in, tensors_of
 from modularl_td3.objectives.noise import TargetNoise
+from modularl_td3.objectives.ties import Tied
 
-SATURATED = 0.99  # of the half-range
 
-
-class ActorCriticLoss(BootstrappingLoss):
-    """Holds an actor, its critics and their targets. Subclasses write the two losses."""
+class NetworkHolder(BootstrappingLoss):
+    """Holds an actor, its critics and their targets."""
 
     actor_network: TensorDictModule
     actor_network_params: TensorDictParams
@@ -48,6 +45,9 @@ class ActorCriticLoss(BootstrappingLoss):
         reduction: str | None = None,
         deactivate_vmap: bool = False,
         use_prioritized_weights: str | bool = "auto",
+        shared_learns_from: str | None = None,
+        td_error_per_critic: bool = False,
+        compile: bool = False,
     ) -> None:
         super().__init__()
         self._set_deprecated_ctor_keys(priority=priority_key)
@@ -56,9 +56,12 @@ class ActorCriticLoss(BootstrappingLoss):
         self.reduction = arguments.choice("reduction", reduction or "mean", ("mean", "sum", "none"))
         self.delay_actor = delay_actor
         self.delay_qvalue = delay_qvalue
-        self.separate_losses = separate_losses
+        self.shared_learns_from = arguments.sharing(shared_learns_from, separate_losses)
+        self.td_error_per_critic = td_error_per_critic
         self.deactivate_vmap = deactivate_vmap
         self.use_prioritized_weights = use_prioritized_weights
+        self._compiles = compile
+        self._compiled: dict[Callable, Any] = {}  # by method
         self._vmap_randomness = "different"
         self._in_keys: list[NestedKey] | None = None
         self.out_keys = [
@@ -68,12 +71,15 @@ class ActorCriticLoss(BootstrappingLoss):
 
         box = arguments.action_bounds(action_spec, bounds)
         self._critics = arguments.critics(qvalue_network, num_qvalue_nets, actor_network)
+        self._actor = Tied(actor_network, "the actor")
         self.num_qvalue_nets = len(self._critics.members)
         self._hold(
             "actor_network", actor_network, as_params(tensors_of(actor_network)), delay_actor
         )
-        self._hold("qvalue_network", self._critics.members[0], self._critics.gather(), delay_qvalue)
-        self._relink()
+        self._hold(
+            "qvalue_network", self._critics.networks[0], self._critics.gather(), delay_qvalue
+        )
+        self._tie()
 
         device = self._default_device
         self.register_buffer("min_action", box.low.to(device, copy=True))
@@ -81,109 +87,30 @@ class ActorCriticLoss(BootstrappingLoss):
         noise = arguments.smoothing(target_noise, box, policy_noise, noise_clip)
         self.target_noise = noise.to(device)
         self.make_value_estimator(**({} if gamma is None else {"gamma": gamma}))
-        self.register_load_state_dict_post_hook(ActorCriticLoss._after_load)
-
-    @dispatch
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        # The critics go first: their statistics must not change under the actor's graph.
-        loss_qvalue, about_critics = self.value_loss(tensordict)
-        loss_actor, about_actor = self.actor_loss(tensordict)
-        out = {"loss_actor": loss_actor, "loss_qvalue": loss_qvalue, **about_critics, **about_actor}
-        return TensorDict({key: out[key] for key in self.out_keys_source})
+        self.register_load_state_dict_post_hook(NetworkHolder._after_load)
 
     def actor_parameters(self) -> list[Tensor]:
-        """Return the tensors that `actor_loss` trains."""
-        return [p for p in self.actor_network_params.parameters() if p.requires_grad]
+        """Return the networks' tensors that `actor_loss` trains."""
+        self.follow_networks()
+        return [weight for weight in self._weights("actor") if weight.requires_grad]
 
     def critic_parameters(self) -> list[Tensor]:
-        """Return the tensors that `value_loss` trains, stacked over the critics where possible."""
-        held_out, weights = self._held_out(), self.qvalue_network_params.parameters()
-        return [p for p in weights if p.requires_grad and id(p) not in held_out]
+        """Return those that `value_loss` trains, stacked over the critics where possible."""
+        self.follow_networks()
+        return [weight for weight in self._weights("critics") if weight.requires_grad]
 
-    # The passes that the equations are made of.
+    def _weights(self, side: str) -> list[Tensor]:
+        """Return the weights that learn from one side's loss unless they are frozen."""
+        params = self.actor_network_params if side == "actor" else self.qvalue_network_params
+        held_out = self._held_out(side)
+        return [weight for weight in params.parameters() if id(weight) not in held_out]
 
-    def _act(self, batch: TensorDictBase) -> TensorDictBase:
-        """Return (s, π(s))."""
-        state = batch.select(*self._state_keys(), strict=False)
-        return run(self.actor_network, flat(self.actor_network_params), state)
-
-    def _target_act(self, batch: TensorDictBase) -> TensorDictBase:
-        """Return (s', π'(s'))."""
-        state = batches.next_state(batch, self._state_keys())
-        with evaluating(self.actor_network):
-            if any(map(nn.parameter.is_lazy, self.actor_network_params.parameters())):
-                self._act(batch)  # gives lazy layers their weights, which the targets then copy
-            return run(self.actor_network, self._target_tensors("actor_network_params"), state)
-
-    def _smooth(self, pair: TensorDictBase) -> TensorDictBase:
-        pair, key = self.target_noise(pair), self.tensor_keys.action
-        if isinstance(self.target_noise, TargetNoise):  # it has clamped already
-            return pair
-        return pair.set(key, pair[key].clamp(self.min_action, self.max_action))
-
-    def _q(self, batch: TensorDictBase) -> Tensor:
-        """Return the critics' outputs, [critics, ...], with gradients to their weights."""
-        held_out = self._held_out()
-        tensors = self._critics.trainable(self.qvalue_network_params)
-        tensors = {key: t.detach() if id(t) in held_out else t for key, t in tensors.items()}
-        return self._evaluate(tensors, batch)
-
-    def _target_q(self, pair: TensorDictBase) -> Tensor:
-        with evaluating(*self._critics.members):
-            return self._evaluate(self._target_tensors("qvalue_network_params"), pair)
-
-    def _frozen_q(self, pair: TensorDictBase, *, first_only: bool = False) -> Tensor:
-        """Return the critics' outputs with gradients to their inputs alone."""
-        tensors = {key: t.detach() for key, t in flat(self.qvalue_network_params).items()}
-        with evaluating(*self._critics.members):
-            return self._evaluate(tensors, pair, first_only=first_only)
-
-    def _value_result(
-        self, batch: TensorDictBase, losses: Tensor, q: Tensor, target: Tensor, **metadata: Tensor
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        q = q.detach()
-        priority = (q - target).square().amax(0)
-        batch.set(self.tensor_keys.priority, priority)
-        metadata |= {"td_error": priority, "pred_value": q, "target_value": target}
-        return self._reduce(losses, batch), metadata
-
-    def _actor_result(
-        self, batch: TensorDictBase, losses: Tensor, q: Tensor, pair: TensorDictBase
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        low, high, action = self.min_action, self.max_action, pair[self.tensor_keys.action].detach()
-        saturated = (2 * action - (high + low)).abs() >= SATURATED * (high - low)
-        return self._reduce(losses, batch), {
-            "state_action_value_actor": q.detach(),
-            "saturated_actions": saturated.float().mean(),
-        }
-
-    def _reduce(self, losses: Tensor, batch: TensorDictBase) -> Tensor:
-        return self._reduce_loss(losses, batch, weights=self._maybe_get_priority_weight(batch))
-
-    def _evaluate(self, tensors: Columns, pair: TensorDictBase, first_only: bool = False) -> Tensor:
-        inputs = pair.select(*self._critics.in_keys, strict=False)
-        key = self.tensor_keys.state_action_value
-        if first_only or self.num_qvalue_nets == 1:
-            return self._critics.first(tensors, inputs, key)
-        if self.deactivate_vmap:
-            return self._critics.looped(tensors, inputs, key)
-        return self._critics.batched(tensors, inputs, key, self.vmap_randomness)
-
-    def _target_tensors(self, name: str) -> Columns:
-        delayed = f"target_{name}" in self._modules
-        return flat(getattr(self, f"target_{name}" if delayed else name))
-
-    def _held_out(self) -> set[int]:
-        return set(map(id, self.actor_parameters())) if self.separate_losses else set()
-
-    def _state_keys(self) -> list[NestedKey]:
-        written, action = self.actor_network.out_keys, unravel_key(self.tensor_keys.action)
-        if action not in written:
-            raise InputError(
-                f"The actor writes {written}, not {action!r}. "
-                "Name its output with loss.set_keys(action=...)."
-            )
-        return self._observed()
+    def _held_out(self, side: str) -> set[int]:
+        """Return the ids of the tensors that learn from the other side's loss alone."""
+        if self.shared_learns_from in ("both", side):
+            return set()
+        other = self.qvalue_network_params if side == "actor" else self.actor_network_params
+        return set(map(id, tensors_in(other).values()))
 
     def _observed(self) -> list[NestedKey]:
         critics_only = [k for k in self._critics.in_keys if k not in self.actor_network.out_keys]
@@ -211,9 +138,20 @@ class ActorCriticLoss(BootstrappingLoss):
         lambda self, clip: setattr(self.target_noise, "clip", clip),
     )
 
+    separate_losses = property(
+        lambda self: self.shared_learns_from == "actor",
+        lambda self, separate: setattr(self, "shared_learns_from", "actor" if separate else "both"),
+    )
+
+    def train(self, mode: bool = True) -> Self:
+        """Set the mode of the networks too, which are no children of the loss."""
+        for network in self.actor_network, *self._critics.networks:
+            network.train(mode)
+        return super().train(mode)
+
     def reset_parameters_recursive(self) -> None:
         """Initialise every network afresh, and make the targets equal to them."""
-        for network in self.actor_network, *self._critics.members:
+        for network in self.actor_network, *self._critics.networks:
             network.reset_parameters_recursive()
         for name in "actor_network_params", "qvalue_network_params":
             if f"target_{name}" in self._modules:
@@ -229,23 +167,29 @@ class ActorCriticLoss(BootstrappingLoss):
 
     # Keeping the user's modules and the loss's parameters in the same memory.
 
+    def follow_networks(self) -> bool:
+        """Take over what was replaced or frozen in the networks. Say if a weight was."""
+        self._actor.refresh()
+        replaced = self._actor.follow(self.actor_network_params)
+        return self._critics.follow(self.qvalue_network_params) or replaced
+
     def _hold(self, name: str, network: nn.Module, params: TensorDictParams, delay: bool) -> None:
         self.convert_to_functional(params, name, create_target_params=delay)
         self.__dict__[name] = network  # not a child, or its parameters would be listed twice
 
-    def _relink(self) -> None:
-        install(self.actor_network, flat(self.actor_network_params))
-        self._critics.link(self.qvalue_network_params)
+    def _tie(self) -> None:
+        self._actor.tie(self.actor_network_params)
+        self._critics.tie(self.qvalue_network_params)
 
     def _after_load(self, _: Any) -> None:
-        self._relink()
+        self._tie()
         self._read_gamma()
 
     def _apply(self, fn: Callable[[Tensor], Tensor]) -> Self:
         super()._apply(fn)
-        self._relink()
+        self._tie()
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._relink()
+        self._tie()

@@ -21,34 +21,43 @@ def require(batch: TensorDictBase, key: NestedKey) -> Any:
 def next_state(batch: TensorDictBase, keys: Sequence[NestedKey]) -> TensorDictBase:
     """Return those of `keys` that describe the state, as they were after the step."""
     for key in keys:
-        if key in batch:
+        if batch.get(key, None) is not None:
             require(batch, ("next", key))
     return require(batch, "next").select(*keys, strict=False)
 
 
 def outcome(batch: TensorDictBase, keys: Any, next_value: Tensor) -> TensorDictBase:
     """Return what a value estimator reads, with every entry shaped as `next_value` [..., K]."""
-    reward, done, terminated = (("next", key) for key in (keys.reward, keys.done, keys.terminated))
-    # As in TorchRL, one flag stands in for the other.
-    sources = {
-        reward: reward,
-        done: done if done in batch else terminated,
-        terminated: done if done in batch and terminated not in batch else terminated,
-    }
-    if STEPS in batch:
-        sources[STEPS] = STEPS  # type: ignore[index, assignment]
-    shaped = batch.copy()
-    rows = next_value.shape[:-1]
-    for key, source in sources.items():
-        column = require(batch, source)
-        if column.shape not in (rows, (*rows, 1)):
+    after, rows = require(batch, "next"), next_value.shape[:-1]
+
+    def column(key: NestedKey) -> Tensor:
+        value = require(batch, key)
+        if key == STEPS and value.shape == (*batch.shape, 1):  # one count for all agents
+            value = value.reshape(*batch.shape, *[1] * (next_value.ndim - batch.ndim))
+        elif value.shape == rows:
+            value = value.unsqueeze(-1)
+        elif value.shape != (*rows, 1):
             raise InputError(
-                f"{source!r} has shape {list(column.shape)}, but the critics' values need "
-                f"{[*rows, 1]}. Store one number for each value."
+                f"{unravel_key(key)!r} has shape {list(value.shape)}, but the critics' values "
+                f"need {[*rows, 1]}. Store one number for each value."
             )
-        column = column.bool() if key in (done, terminated) else column
-        column = column.unsqueeze(-1) if column.shape == rows else column
-        shaped.set(
-            key, column if column.shape == next_value.shape else column.expand_as(next_value)
-        )
-    return shaped.set(("next", keys.state_action_value), next_value)
+        return value if value.shape == next_value.shape else value.expand_as(next_value)
+
+    # As in TorchRL, one flag stands in for the other.
+    has_done, has_terminated = (
+        after.get(k, None) is not None for k in (keys.done, keys.terminated)
+    )
+    reward = column(("next", keys.reward))
+    terminated = column(("next", keys.terminated if has_terminated or not has_done else keys.done))
+    terminated = terminated.bool()
+    shaped = {
+        keys.reward: reward,
+        keys.terminated: terminated,
+        keys.done: column(("next", keys.done)).bool() if has_done else terminated,
+        # Whatever an env reports after its end, NaN included, is worth nothing.
+        keys.state_action_value: next_value.masked_fill(terminated, 0),
+    }
+    result = batch.copy()
+    for key, value in shaped.items():
+        result.set(("next", key), value)
+    return result.set(STEPS, column(STEPS)) if batch.get(STEPS, None) is not None else result

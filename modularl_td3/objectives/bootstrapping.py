@@ -24,6 +24,7 @@ class BootstrappingLoss(LossModule):
         priority: NestedKey = "td_error"
         priority_weight: NestedKey = "priority_weight"
 
+    bootstraps: bool  # False while γ is 0, when the next state need not be looked at
     default_keys = _AcceptedKeys
     default_value_estimator = ValueEstimators.TD0
     SUPPORTED_VALUE_ESTIMATORS: tuple[ValueEstimators, ...] = (
@@ -39,7 +40,7 @@ class BootstrappingLoss(LossModule):
     @gamma.setter
     def gamma(self, gamma: float) -> None:
         self.gamma.fill_(arguments.discount(gamma))
-        self._bootstraps = gamma != 0
+        self.bootstraps = gamma != 0
 
     def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> Self:
         """Choose TD(0), TD(1) or TD(λ). The discount stays as it is unless `gamma` is given."""
@@ -53,10 +54,18 @@ class BootstrappingLoss(LossModule):
         self._read_gamma()
         return self
 
-    def _bootstrap(self, batch: TensorDictBase, next_value: Tensor) -> Tensor:
+    def bootstrap(self, batch: TensorDictBase, next_value: Tensor) -> Tensor:
         """Return r + γⁿ (1 - terminated) `next_value`, or what another estimator makes of it."""
-        outcome = batches.outcome(batch, self.tensor_keys, next_value)
+        return self._returns(batch, next_value.unsqueeze(-1)).squeeze(-1)
+
+    def _returns(self, batch: TensorDictBase, next_values: Tensor) -> Tensor:
+        """Bootstrap from each of [..., K] values."""
+        outcome = batches.outcome(batch, self.tensor_keys, next_values)
         return self.value_estimator.value_estimate(outcome)
+
+    def _terminated(self, batch: TensorDictBase, like: Tensor) -> Tensor:
+        keys = self.tensor_keys
+        return batches.outcome(batch, keys, like)["next", keys.terminated]
 
     def _forward_value_estimator_keys(self, **_: NestedKey) -> None:
         keys = self.tensor_keys
@@ -65,4 +74,4 @@ class BootstrappingLoss(LossModule):
 
     def _read_gamma(self) -> None:
         gamma = getattr(self, "gamma", None)
-        self._bootstraps = gamma is None or gamma.is_meta or bool(gamma.any())
+        self.bootstraps = gamma is None or gamma.is_meta or bool(gamma.any())

@@ -26,6 +26,7 @@ class CategoricalTD3Loss(TD3Loss):
     """
 
     SUPPORTED_VALUE_ESTIMATORS = (ValueEstimators.TD0,)
+    actor_sees_all_critics = True
     support: Tensor
 
     def __init__(
@@ -51,36 +52,48 @@ class CategoricalTD3Loss(TD3Loss):
 
     def value_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """Return Σᵢ cross-entropy(target, Zᵢ(s, a)) and metadata, and write the priorities."""
-        log_p = self._logits(self._q(tensordict)).log_softmax(-1)  # [critics, batch, atoms]
+        log_p = self.q_values(tensordict).log_softmax(-1)  # [critics, batch, atoms]
         with torch.no_grad():
-            if self._bootstraps:
-                pair = self._smooth(self._target_act(tensordict))
-                next_p = self._logits(self._target_q(pair)).softmax(-1)
-                # The whole distribution comes from the critic with the lower mean.
-                next_q, lowest = self._mean(next_p).min(0)
-                next_p = next_p.take_along_dim(lowest[None, ..., None], 0).squeeze(0)
-            else:
-                next_p = torch.full_like(log_p[0], 1 / len(self.support))
-                next_q = torch.zeros_like(next_p[..., 0])
-            returns = self._bootstrap(tensordict, self.support.expand_as(next_p))  # r + γz
+            next_p = torch.full_like(log_p[0], 1 / len(self.support))
+            next_q = torch.zeros_like(next_p[..., 0])
+            if self.bootstraps:
+                pair = self.smooth_action(self.target_act(tensordict))
+                chosen = self.combine_next_values(self.target_q_values(pair).softmax(-1))
+                next_p = chosen.where(~self._terminated(tensordict, chosen), next_p)
+                next_q = self._mean(chosen)
+            returns = self._returns(tensordict, self.support.expand_as(next_p))  # r + γz
             target = project(returns, next_p, self.support)
             q, y = self._mean(log_p.exp()), self._mean(target)
             edge = (target[..., 0] + target[..., -1]).mean()
-        losses = -(target * log_p).sum(-1).sum(0)
-        return self._value_result(
+        losses = self.critic_distance(log_p, target.expand_as(log_p)).sum(0)
+        return self.value_result(
             tensordict, losses, q, y, next_state_value=next_q, support_edge=edge
         )
 
     def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """Return -minᵢ Qᵢ(s, π(s)), whose gradient reaches the actor alone, and metadata."""
-        pair = self._act(tensordict)
-        q = self._mean(self._logits(self._frozen_q(pair)).softmax(-1))  # [critics, batch]
-        return self._actor_result(tensordict, -q.amin(0), q, pair)
+        pair = self.act(tensordict)
+        logits = self.frozen_q_values(pair, first_only=not self.actor_sees_all_critics)
+        q = self._mean(logits.softmax(-1))  # [critics, batch]
+        return self.actor_result(tensordict, self.actor_objective(q, pair, tensordict), q, pair)
+
+    def combine_next_values(self, next_q: Tensor) -> Tensor:
+        """Of the probabilities [critics, batch, atoms], take those with the lowest mean."""
+        lowest = self._mean(next_q).argmin(0)
+        return next_q.take_along_dim(lowest[None, ..., None], 0).squeeze(0)
+
+    def critic_distance(self, q: Tensor, target: Tensor) -> Tensor:
+        """Return the cross-entropy of the log-probabilities `q`, summed over the atoms."""
+        return -(target * q).sum(-1)
+
+    def actor_objective(self, q: Tensor, pair: TensorDictBase, batch: TensorDictBase) -> Tensor:
+        return -q.amin(0)
 
     def _mean(self, probabilities: Tensor) -> Tensor:
         return (probabilities * self.support).sum(-1)
 
-    def _logits(self, outputs: Tensor) -> Tensor:
+    def _as_values(self, outputs: Tensor, batch: TensorDictBase) -> Tensor:
+        """The passes give logits, [critics, batch, atoms]."""
         if outputs.shape[-1] != len(self.support):
             raise InputError(
                 f"The critics write {outputs.shape[-1]} numbers a row, but atoms is "

@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -10,9 +11,12 @@ from tensordict import NestedKey, TensorDictBase, TensorDictParams
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
-from modularl_td3.columns import Columns, flat
+from modularl_td3.columns import Columns
 from modularl_td3.errors import InputError
-from modularl_td3.objectives.functional import as_params, install, point_at, run, tensors_of
+from modularl_td3.internals.layers import forward_hooks
+from modularl_td3.objectives.fan_out import fan_out
+from modularl_td3.objectives.functional import as_params, tensors_in, tensors_of
+from modularl_td3.objectives.ties import Tied
 
 MODULE_INTERNALS = set(vars(nn.Module()))
 
@@ -26,21 +30,30 @@ class Critics:
     """
 
     def __init__(
-        self, members: list[TensorDictModuleBase], actor: nn.Module, *, copied: bool
+        self, networks: list[TensorDictModuleBase], actor: nn.Module, *, copied: bool
     ) -> None:
-        self.members = members
-        self.in_keys = list(dict.fromkeys(key for member in members for key in member.in_keys))
-        owned = [tensors_of(member) for member in members]
+        self.networks = networks
+        self.in_keys = list(dict.fromkeys(key for network in networks for key in network.in_keys))
+        owned = [tensors_of(network) for network in networks]
         identities = [id(tensor) for tensors in owned for tensor in tensors.values()]
         unshared = set(identities) - set(map(id, tensors_of(actor).values()))
         same_layout = all(_layout(tensors) == _layout(owned[0]) for tensors in owned)
         self.stacked = same_layout and 0 < len(unshared) == len(identities)
-        alike = copied or all(_settings(member) == _settings(members[0]) for member in members)
-        self.vectorised = self.stacked and alike and len(members) > 1
+        self.members = [
+            Tied(network, f"critic {i}", **({"row": i} if self.stacked else {"entry": str(i)}))  # type: ignore[arg-type]
+            for i, network in enumerate(networks)
+        ]
+        self._copied = copied  # then the user holds the first alone, which speaks for all
+        self._vmap_works = True
+        self._alike = self._are_alike()
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        return [layer for member in self.members for layer in member.layers]
 
     def gather(self) -> TensorDictParams:
         """Build `params` from the critics' present weights."""
-        owned = [tensors_of(member) for member in self.members]
+        owned = [tensors_of(network) for network in self.networks]
         if not self.stacked:
             return as_params(
                 {(str(i), key): t for i, tensors in enumerate(owned) for key, t in tensors.items()}
@@ -52,65 +65,122 @@ class Critics:
             stacks[key] = nn.Parameter(stack, first.requires_grad) if is_weight else stack
         return as_params(stacks, len(owned))
 
-    def link(self, params: TensorDictBase) -> None:
+    def tie(self, params: TensorDictParams) -> None:
         """Make the critics use the memory of `params`."""
-        for member, tensors in zip(self.members, self.split(flat(params)), strict=True):
-            (point_at if self.stacked else install)(member, tensors)
+        for member in self.members:
+            member.tie(params)
+        self._stacks = {key: _status(stack) for key, stack in self._weights(params).items()}
 
-    def split(self, tensors: Columns) -> list[Columns]:
-        """Return each critic's part of the leaves of `params`."""
-        indices = range(len(self.members))
-        if self.stacked:
-            rows = {key: stack.unbind() for key, stack in tensors.items()}
-            return [{key: row[i] for key, row in rows.items()} for i in indices]
-        return [{key[1:]: t for key, t in tensors.items() if key[0] == str(i)} for i in indices]
+    def follow(self, params: TensorDictParams) -> bool:
+        """Take over what was replaced, set or frozen in the critics. Say if a weight was."""
+        if any([member.refresh() for member in self.members]):  # noqa: C419
+            self._alike = self._are_alike()
+        replaced = any([member.follow(params) for member in self.members])  # noqa: C419
+        if replaced and self.stacked:
+            self._require_unshared()
+        if self._copied:
+            self._freeze_copies()
+        return self._follow_stacks(params) or replaced
 
-    def trainable(self, params: TensorDictBase) -> Columns:
-        """Return the leaves of `params` such that gradients reach them and the critics too."""
-        tensors = flat(params)
-        if not self.stacked:
-            return tensors
-        owned = [tensors_of(member) for member in self.members]
-        for key, stack in tensors.items():
-            if stack.requires_grad:
-                rows = [own[key] for own in owned if key in own]
-                tensors[key] = _FanOut.apply(stack, *rows)
-                if not torch.compiler.is_compiling():
-                    _check_linked(stack, rows, len(owned))
-        return tensors
+    @contextmanager
+    def learning(self, params: TensorDictParams) -> Iterator[Columns]:
+        """Yield the tensors of `params`, such that gradients reach them and the critics too.
+
+        Within the block the critics hold rows of these, so that the same is true of any other
+        use of a critic.
+        """
+        tensors = tensors_in(params)
+        stacks = {key: t for key, t in tensors.items() if self.stacked and t.requires_grad}
+        if not stacks or not torch.is_grad_enabled():
+            yield tensors
+            return
+        stacks = fan_out(stacks, [member.tensors() for member in self.members])
+        with ExitStack() as swaps:
+            for member in self.members:
+                swaps.enter_context(member.using(member.part_of(stacks)))
+            yield tensors | stacks
+
+    def frozen_rows(self, params: TensorDictParams) -> list[Tensor]:
+        """Return the frozen weights that an optimiser could move: rows of a stack that learns."""
+        trained = [key for key, stack in self._weights(params).items() if stack.requires_grad]
+        owned = [member.tensors() for member in self.members]
+        return [own[key] for own in owned for key in trained if not own[key].requires_grad]
 
     def first(self, tensors: Columns, inputs: TensorDictBase, key: NestedKey) -> Tensor:
         """Return the first critic's output, as [1, ...]."""
-        own = {k: t[0] for k, t in tensors.items()} if self.stacked else self.split(tensors)[0]
-        return _output(self.members[0], own, inputs, key).unsqueeze(0)
+        return _output(self.members[0], self.members[0].part_of(tensors), inputs, key).unsqueeze(0)
 
     def looped(self, tensors: Columns, inputs: TensorDictBase, key: NestedKey) -> Tensor:
         """Return the critics' outputs, as [critics, ...], running one after the other."""
-        parts = zip(self.members, self.split(tensors), strict=True)
-        return torch.stack([_output(member, own, inputs, key) for member, own in parts])
+        return torch.stack(
+            [_output(one, one.part_of(tensors), inputs, key) for one in self.members]
+        )
 
     def batched(
         self, tensors: Columns, inputs: TensorDictBase, key: NestedKey, randomness: str
     ) -> Tensor:
         """Return what `looped` does, from one batched pass if the critics allow it."""
-        if not self.vectorised:
+        if not (self._alike and self._vmap_works):
             return self.looped(tensors, inputs, key)
         try:
             return torch.vmap(
-                lambda own: _output(self.members[0], own, inputs, key), randomness=randomness
-            )(tensors)
+                lambda *own: _output(
+                    self.members[0], dict(zip(tensors, own, strict=True)), inputs, key
+                ),
+                randomness=randomness,
+            )(*tensors.values())
         except RuntimeError as error:
             if randomness == "error" and "randomness" in str(error):
                 raise
             reason = str(error).splitlines()[0]
         outputs = self.looped(tensors, inputs, key)  # raises if vmap was not to blame
-        self.vectorised = False
+        self._vmap_works = False
         warnings.warn(
             f"The critics run one after the other, since vmap cannot run them ({reason}). "
             "Pass deactivate_vmap=True to skip the attempt.",
             stacklevel=2,
         )
         return outputs
+
+    def _are_alike(self) -> bool:
+        first, *others = self.networks
+        return self.stacked and (
+            self._copied or all(_settings(n) == _settings(first) for n in others)
+        )
+
+    def _weights(self, params: TensorDictParams) -> Columns:
+        tensors = tensors_in(params) if self.stacked else {}
+        return {key: stack for key, stack in tensors.items() if isinstance(stack, nn.Parameter)}
+
+    def _freeze_copies(self) -> None:
+        first, *others = (member.tensors() for member in self.members)
+        for own in others:
+            for key, weight in own.items():
+                if weight.requires_grad != first[key].requires_grad and weight.is_leaf:
+                    weight.requires_grad_(first[key].requires_grad)
+
+    def _follow_stacks(self, params: TensorDictParams) -> bool:
+        """A stack that was frozen or moved takes its rows along, and otherwise follows them."""
+        owned, changed = [member.tensors() for member in self.members], False
+        for key, stack in self._weights(params).items():
+            if (status := _status(stack)) != (before := self._stacks.get(key, status)):
+                changed = True
+                for own in owned if status[1] != before[1] else ():
+                    own[key].requires_grad_(stack.requires_grad)
+            elif stack.requires_grad != any(own[key].requires_grad for own in owned):
+                changed = True
+                stack.requires_grad_(not stack.requires_grad)
+        if changed:
+            self.tie(params)
+        return changed
+
+    def _require_unshared(self) -> None:
+        weights = [weight for network in self.networks for weight in network.parameters()]
+        if len(set(weights)) < len(weights):
+            raise InputError(
+                "The critics now share a layer, but did not when the loss was built. "
+                "Give each a layer of its own, or build a new loss."
+            )
 
 
 def copies(critic: nn.Module, count: int, actor: nn.Module) -> list[nn.Module]:
@@ -119,7 +189,7 @@ def copies(critic: nn.Module, count: int, actor: nn.Module) -> list[nn.Module]:
     Permuting each axis of each weight gives another function, and keeps whatever initialisation
     the user chose: its scale, its zeros, its orthogonality.
     """
-    shared = {id(tensor): tensor for tensor in tensors_of(actor).values()}
+    shared = {id(part): part for part in (*actor.modules(), *tensors_of(actor).values())}
     others = [copy.deepcopy(critic, dict(shared)) for _ in range(count - 1)]
     for weight in (weight for other in others for weight in other.parameters()):
         if weight.requires_grad and id(weight) not in shared:
@@ -130,37 +200,18 @@ def copies(critic: nn.Module, count: int, actor: nn.Module) -> list[nn.Module]:
     return [critic, *others]
 
 
-class _FanOut(torch.autograd.Function):
-    """Pass a stack through, and hand its gradient to the stack and to each of its rows."""
-
-    @staticmethod
-    def forward(ctx: Any, stack: Tensor, *rows: Tensor) -> Tensor:
-        ctx.rows = len(rows)
-        return stack.view_as(stack)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
-        # Copies, or the `.grad`s would share memory and accumulate twice.
-        return gradient, *(gradient[i].clone() for i in range(ctx.rows))
-
-
-def _output(critic: nn.Module, tensors: Columns, inputs: TensorDictBase, key: NestedKey) -> Tensor:
-    output = run(critic, tensors, inputs).get(key, None)
+def _output(critic: Tied, tensors: Columns, inputs: TensorDictBase, key: NestedKey) -> Tensor:
+    output = critic(tensors, inputs).get(key, None)
     if output is None:
         raise InputError(
-            f"The critic writes {critic.out_keys}, not {key!r}. "
+            f"The critic writes {critic.network.out_keys}, not {key!r}. "
             "Name its output with loss.set_keys(state_action_value=...)."
         )
     return output
 
 
-def _check_linked(stack: Tensor, rows: list[Tensor], count: int) -> None:
-    if sum(row.untyped_storage() is stack.untyped_storage() for row in rows) < count:
-        warnings.warn(
-            "A critic's weights were replaced after this loss was built, so only the loss's own "
-            "parameters learn. Move networks with loss.to(...); give each loss its own critics.",
-            stacklevel=2,
-        )
+def _status(stack: Tensor) -> tuple[int, bool]:
+    return stack.data_ptr(), stack.requires_grad
 
 
 def _layout(tensors: Columns) -> dict[NestedKey, Any]:
@@ -173,7 +224,7 @@ def _settings(critic: nn.Module) -> list[Any]:
         (
             type(layer),
             layer.training,
-            [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()],
+            forward_hooks(layer),
             {
                 name: value.tolist()
                 if torch.is_tensor(value) and not value.is_meta

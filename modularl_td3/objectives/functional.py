@@ -1,21 +1,138 @@
 """Running a network on tensors that are kept elsewhere."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
+from operator import is_
+from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase, TensorDictParams
 from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
-from modularl_td3.columns import Columns, flat
+from modularl_td3.columns import Columns, Key, flat
 from modularl_td3.errors import InputError
+from modularl_td3.internals.layers import WEIGHT_CACHES, registries
+
+Slots = dict[Key, tuple[dict[str, Any], str]]  # where each tensor is registered, and as what
+
+
+class Functional:
+    """Swaps tensors into a network. It remembers where, since looking costs as much as a pass."""
+
+    unwatched_attributes: tuple[str, ...] = (
+        "layers",
+        "_slots",
+        "_buffers",
+        "_caches",
+        "_dicts",
+        "_seen",
+    )
+
+    def __init__(self, network: TensorDictModuleBase) -> None:
+        self.network = network
+        self._survey()
+
+    def refresh(self) -> bool:
+        """Look at the network again if any attribute of any layer has changed, and say so."""
+        contents = self._contents()
+        if len(contents) == len(self._seen) and all(map(is_, contents, self._seen)):
+            return False
+        self._survey()
+        return True
+
+    def forget(self) -> None:
+        """Make the next `refresh` look again."""
+        self._seen = []
+
+    def tensors(self) -> Columns:
+        return {key: registry[name] for key, (registry, name) in self._slots.items()}
+
+    @contextmanager
+    def using(self, tensors: Columns) -> Iterator[None]:
+        if self._keeps_tensordicts:  # which their registries only mirror
+            with install(self.network, tensors):
+                yield
+            return
+        slots = [(*self._slots[key], t) for key, t in tensors.items() if key in self._slots]
+        before = [(registry, name, registry[name]) for registry, name, _ in slots]
+        before += [(own, name, own[name]) for own, name in self._caches]
+        try:
+            for registry, name, tensor in slots:
+                registry[name] = tensor
+            yield
+        finally:
+            for registry, name, tensor in before:
+                registry[name] = tensor
+
+    def __call__(self, tensors: Columns, inputs: TensorDictBase) -> TensorDictBase:
+        """Run the network with `tensors` in place of its own. `inputs` is left as it is."""
+        with self.using(tensors):
+            buffers = [(registry, name, registry[name]) for registry, name in self._buffers]
+            try:
+                outputs = self.network(inputs.copy())
+            except Exception as error:
+                # Checked only now, because some inputs, such as recurrent states, are optional.
+                if missing := [k for k in self.network.in_keys if k != "_" and k not in inputs]:
+                    raise InputError(
+                        f"The batch has no {missing[0]!r}, which a network reads. Store it."
+                    ) from error
+                raise
+            # Statistics that the network assigned, and did not change in place, would be lost.
+            for registry, name, old in buffers:
+                if (new := registry[name]) is not old and old.shape == new.shape:
+                    with torch.no_grad():
+                        old.copy_(new)
+        return outputs
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy's layers have other dicts, which its first `refresh` finds."""
+        return vars(self) | {
+            "_dicts": [],
+            "_seen": [None],
+            "_slots": {},
+            "_buffers": [],
+            "_caches": [],
+        }
+
+    def _survey(self) -> None:
+        named = list(self.network.named_modules(remove_duplicate=False))
+        self.layers = list(dict.fromkeys(layer for _, layer in named))
+        self._keeps_tensordicts = any(isinstance(layer, TensorDictParams) for layer in self.layers)
+        self._slots: Slots = {}
+        self._buffers = []
+        for path, layer in named:
+            parameters, buffers = registries(layer)
+            for registry in parameters, buffers:
+                for name in (name for name, tensor in registry.items() if tensor is not None):
+                    self._slots[_key(f"{path}.{name}" if path else name)] = registry, name
+            self._buffers += [(buffers, name) for name, t in buffers.items() if t is not None]
+        attributes = [vars(layer) for layer in self.layers]
+        self._caches = [(own, name) for own in attributes for name in WEIGHT_CACHES if name in own]
+        inner = [value for own in attributes for value in own.values() if isinstance(value, dict)]
+        self._dicts = attributes + inner
+        self._seen = self._contents()
+
+    def _contents(self) -> list[Any]:
+        return list(chain.from_iterable(map(dict.values, self._dicts)))
 
 
 def tensors_of(network: nn.Module) -> Columns:
     """Return a network's own parameters and buffers."""
     return flat(TensorDict.from_module(network))
+
+
+def layers_of(loss: nn.Module) -> list[nn.Module]:
+    """Return a loss's modules, with the networks that TorchRL keeps out of its registry."""
+    networks = [value for value in vars(loss).values() if isinstance(value, nn.Module)]
+    return [layer for module in (loss, *networks) for layer in module.modules()]
+
+
+def tensors_in(params: TensorDictParams) -> Columns:
+    """Return what `flat` does, parameters first, in a tenth of the time."""
+    return {_key(name): t for registry in registries(params) for name, t in registry.items()}
 
 
 class _Params(TensorDictParams):
@@ -56,37 +173,19 @@ def point_at(network: nn.Module, tensors: Columns) -> None:
             own.grad = own.grad.to(view)
 
 
-def run(network: TensorDictModuleBase, tensors: Columns, inputs: TensorDictBase) -> TensorDictBase:
-    """Call a network with `tensors` in place of its own. `inputs` is left as it is."""
-    with install(network, tensors):
-        before = dict(network.named_buffers())
-        try:
-            outputs = network(inputs.copy())
-        except Exception as error:
-            # Checked only now, because some inputs, such as recurrent states, are optional.
-            if missing := [key for key in network.in_keys if key != "_" and key not in inputs]:
-                raise InputError(
-                    f"The batch has no {missing[0]!r}, which a network reads. Store it."
-                ) from error
-            raise
-        # Statistics that the network assigned, instead of changing them in place, would be lost.
-        for name, new in network.named_buffers():
-            old = before.get(name, new)
-            if old is not new and old.shape == new.shape:
-                with torch.no_grad():
-                    old.copy_(new)
-    return outputs
-
-
 @contextmanager
-def evaluating(*networks: nn.Module) -> Iterator[None]:
+def evaluating(layers: Iterable[nn.Module]) -> Iterator[None]:
     """Turn off dropout and the updating of statistics, then restore each layer's own mode."""
-    layers = [layer for network in networks for layer in network.modules() if layer.training]
-    for layer in layers:
+    training = [layer for layer in layers if layer.training]
+    for layer in training:
         # cuDNN cannot differentiate an RNN in eval mode, which only matters to its dropout.
         layer.training = isinstance(layer, nn.RNNBase) and not layer.dropout
     try:
         yield
     finally:
-        for layer in layers:
+        for layer in training:
             layer.training = True
+
+
+def _key(name: str) -> Key:
+    return tuple(name.split(".")) if "." in name else name

@@ -8,9 +8,8 @@ from torch import Tensor, nn
 from torchrl.objectives import LossModule
 from torchrl.objectives.utils import TargetNetUpdater
 
-from modularl_td3.columns import flat
 from modularl_td3.errors import InputError
-from modularl_td3.objectives.functional import tensors_of
+from modularl_td3.objectives.functional import tensors_in, tensors_of
 
 
 class SoftUpdate(TargetNetUpdater):
@@ -40,17 +39,12 @@ class SoftUpdate(TargetNetUpdater):
             tau = 0.005 if eps is None else 1 - eps
         elif eps is not None:
             raise InputError(f"Got tau={tau} and eps={eps}. Give only one: eps is 1 - tau.")
-        if not 0 <= tau <= 1:
-            raise InputError(f"tau (1 - eps) is {tau!r}, but must be between 0 and 1.")
+        self._tau = torch.zeros((), dtype=torch.float64)  # a tensor, so that no graph bakes it in
         self.tau = tau
         self.loss_module = loss_module
         self.initialized = True
         self._target = target
-        self._target_names = [
-            name
-            for name, _ in loss_module.named_children()
-            if name.startswith("target_") and name.endswith("_params")
-        ]
+        self._target_names = target_names(loss_module)
         if target is not None:
             _check_alike(loss_module, target)
         elif isinstance(loss_module, LossModule) and self._target_names:
@@ -66,7 +60,9 @@ class SoftUpdate(TargetNetUpdater):
     def step(self) -> None:
         for online, target in self._pairs():
             if isinstance(online, nn.Parameter) and online.is_floating_point():
-                target.lerp_(online, self.tau)
+                if self._tau.device != target.device:
+                    self._tau = self._tau.to(target.device)
+                target.lerp_(online, self._tau.to(target.dtype))
             else:
                 target.copy_(online)
 
@@ -79,6 +75,16 @@ class SoftUpdate(TargetNetUpdater):
         """Make the targets equal to the online networks."""
         for online, target in self._pairs():
             target.copy_(online)
+
+    @property
+    def tau(self) -> float:
+        return self._tau.item()
+
+    @tau.setter
+    def tau(self, tau: float) -> None:
+        if not 0 <= tau <= 1:
+            raise InputError(f"tau (1 - eps) is {tau!r}, but must be between 0 and 1.")
+        self._tau.fill_(tau)
 
     @property
     def eps(self) -> float:
@@ -99,14 +105,19 @@ class SoftUpdate(TargetNetUpdater):
         else:
             groups = [
                 (
-                    flat(getattr(module, name.removeprefix("target_"))),
-                    flat(getattr(module, name)),
+                    tensors_in(getattr(module, name.removeprefix("target_"))),
+                    tensors_in(getattr(module, name)),
                 )
                 for name in self._target_names
             ]
         # A tied weight has several names, and must move once.
         pairs = {id(t): (online[key], t) for online, target in groups for key, t in target.items()}
         return list(pairs.values())
+
+
+def target_names(loss: nn.Module) -> list[str]:
+    names = (name for name, _ in loss.named_children())
+    return [name for name in names if name.startswith("target_") and name.endswith("_params")]
 
 
 def _check_alike(online: nn.Module, target: nn.Module) -> None:

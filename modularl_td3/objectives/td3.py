@@ -5,13 +5,14 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.objectives.utils import distance_loss
 
-from modularl_td3.objectives.base import ActorCriticLoss
+from modularl_td3.objectives.passes import ActorCriticLoss
 
 
 class TD3Loss(ActorCriticLoss):
     """Clipped double Q-learning with target smoothing, and the deterministic policy gradient.
 
-    It takes the arguments of TorchRL's `TD3Loss`, and `gamma` and `target_noise` besides.
+    It takes the arguments of TorchRL's `TD3Loss`, and some of its own. A variant overrides one of
+    the last three methods, or writes its own equations from the passes that these use.
 
     Args:
         actor_network: writes "action", in the environment's units.
@@ -23,10 +24,14 @@ class TD3Loss(ActorCriticLoss):
             `TargetNoise(sigma=policy_noise, clip=noise_clip)`.
         loss_function: "l2", "l1" or "smooth_l1" (Huber).
         delay_actor, delay_qvalue: whether the actor and the critics have target networks.
-        separate_losses: whether weights shared with the actor learn from its loss only.
+        shared_learns_from: which losses train the layers that the actor shares with the critics:
+            "both", "actor" or "critics". TorchRL's `separate_losses=True` means "actor".
         reduction: "mean", "sum" or "none", over the batch.
         deactivate_vmap: whether to run the critics one after the other.
         use_prioritized_weights: False ignores the batch's "priority_weight".
+        td_error_per_critic: gives the metadata's "td_error" a row for each critic, as TorchRL's
+            `TD3Trainer` expects.
+        compile: compiles each loss with its gradient. You still call `backward` and an optimiser.
 
     >>> from tensordict import TensorDict
     >>> from torchrl.modules import MLP, Actor, ValueOperator
@@ -43,28 +48,35 @@ class TD3Loss(ActorCriticLoss):
     tensor(1.)
     """
 
+    actor_sees_all_critics = False  # or `actor_objective` gets the first critic's values alone
+
     def value_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """Return Σᵢ (Qᵢ(s, a) - y)² and metadata, and write the priorities into the batch."""
-        q = self._values(self._q(tensordict), tensordict)  # [critics, batch]
+        q = self.q_values(tensordict)  # [critics, batch]
         with torch.no_grad():
-            if self._bootstraps:
-                # ã = π'(s') + ε
-                pair = self._smooth(self._target_act(tensordict))
-                # y = r + γ minᵢ Q'ᵢ(s', ã)
-                next_q = self._values(self._target_q(pair), pair).amin(0)
+            if self.bootstraps:
+                pair = self.smooth_action(self.target_act(tensordict))  # ã = π'(s') + ε
+                next_q = self.combine_next_values(self.target_q_values(pair))
             else:
                 next_q = torch.zeros_like(q[0])
-            y = self._bootstrap(tensordict, next_q.unsqueeze(-1)).squeeze(-1)
-        losses = distance_loss(q, y.to(q.dtype).expand_as(q), self.loss_function).sum(0)
-        return self._value_result(tensordict, losses, q, y, next_state_value=next_q)
+            y = self.bootstrap(tensordict, next_q)  # r + γ minᵢ Q'ᵢ(s', ã)
+        losses = self.critic_distance(q, y.to(q.dtype).expand_as(q)).sum(0)
+        return self.value_result(tensordict, losses, q, y, next_state_value=next_q)
 
     def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """Return -Q₁(s, π(s)), whose gradient reaches the actor alone, and metadata."""
-        pair = self._act(tensordict)
-        q = self._values(self._frozen_q(pair, first_only=True), pair)  # [1, batch]
-        return self._actor_result(tensordict, -q.squeeze(0), q, pair)
+        pair = self.act(tensordict)
+        q = self.frozen_q_values(pair, first_only=not self.actor_sees_all_critics)
+        return self.actor_result(tensordict, self.actor_objective(q, pair, tensordict), q, pair)
 
-    def _values(self, outputs: Tensor, batch: TensorDictBase) -> Tensor:
-        """Return Q as [critics, batch], in at least single precision."""
-        outputs = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
-        return outputs.squeeze(-1) if outputs.ndim > 1 + batch.ndim else outputs
+    def combine_next_values(self, next_q: Tensor) -> Tensor:
+        """[critics, batch] -> [batch]"""
+        return next_q.amin(0)
+
+    def critic_distance(self, q: Tensor, target: Tensor) -> Tensor:
+        """Return what the critics minimise. All three are [critics, batch]."""
+        return distance_loss(q, target, self.loss_function)
+
+    def actor_objective(self, q: Tensor, pair: TensorDictBase, batch: TensorDictBase) -> Tensor:
+        """Return what the actor minimises, [batch]. `pair` has π(s), and `batch` has a."""
+        return -q[0]

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
@@ -9,6 +10,7 @@ from torchrl.data import (
     LazyTensorStorage,
     RandomSampler,
     ReplayBuffer,
+    SliceSampler,
     TensorDictReplayBuffer,
     TensorStorage,
 )
@@ -67,7 +69,7 @@ class Feeder:
                 _through_the_buffer(buffer, update, batch_size, weight_key)
             return
         stored = Layout.of(stored_rows(buffer.storage))
-        layout = Layout((batch_size, *stored.batch_size[1:]), stored.groups)
+        layout = Layout((batch_size, *stored.batch_size[1:]), stored.groups, stored.names)
         if type(buffer.sampler) is RandomSampler:
             _uniformly(buffer, rows, layout, update, times)
             return
@@ -135,6 +137,7 @@ def _through_the_buffer(buffer: ReplayBuffer, update: Update, size: int, weight_
             f"The buffer gave a {type(batch).__name__} of shape {getattr(batch, 'shape', None)}, "
             "but the learner needs a TensorDict with a batch_size. Extend the buffer with those."
         )
+    batch = _as_slices(batch, buffer.sampler)
     columns = flat(batch)
     if "priority_weight" in about:
         columns[weight_key] = _spread(about["priority_weight"], batch.batch_size)
@@ -143,6 +146,15 @@ def _through_the_buffer(buffer: ReplayBuffer, update: Update, size: int, weight_
         index = about["index"]  # a tuple from a slice sampler, or a storage of more dimensions
         count = len(index[0] if isinstance(index, tuple) else index)
         buffer.update_priority(index, _priorities(squared_error, count))
+
+
+def _as_slices(batch: TensorDictBase, sampler: Any) -> TensorDictBase:
+    """By default `SliceSampler` lays its slices end to end."""
+    are_even = isinstance(sampler, SliceSampler) and sampler.strict_length and not any(sampler.span)
+    if batch.ndim > 1 or not are_even:
+        return batch
+    shape = (-1, sampler.slice_len) if sampler.slice_len else (sampler.num_slices, -1)
+    return batch.reshape(shape).refine_names(None, "time")
 
 
 def _spread(weights: Tensor, shape: tuple[int, ...]) -> Tensor:

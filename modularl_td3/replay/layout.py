@@ -17,14 +17,18 @@ class Layout(NamedTuple):
 
     batch_size: tuple[int, ...]
     groups: Groups = ()
+    names: tuple[str | None, ...] = ()  # of the batch dimensions, if any has one
 
     @classmethod
     def of(cls, batch: TensorDictBase) -> Self:
-        return cls(tuple(batch.batch_size), tuple(_groups(batch, (), batch.ndim)))
+        names = tuple(batch.names) if any(batch.names) else ()
+        return cls(tuple(batch.batch_size), tuple(_groups(batch, (), batch.ndim)), names)
 
     def build(self, columns: Columns, **options: Any) -> TensorDict:
         """`options` are TensorDict's: `device` and `names`."""
         batch = TensorDict(columns, batch_size=self.batch_size, **options)
+        if self.names:
+            batch.names = self.names
         for key, dimensions in reversed(self.groups):  # a child first, or it would be too short
             if (group := batch.get(key, None)) is not None:
                 group.batch_size = (*self.batch_size, *dimensions)

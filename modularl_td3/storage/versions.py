@@ -4,6 +4,7 @@ To change a format, append a function from the old contents to the new to its li
 run of the new version in `tests/stored_runs`.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -24,12 +25,22 @@ def _policy_with_sides(policy: Any) -> Any:
     return policy
 
 
+def _count_steps_by_weight(state: dict[str, Any]) -> dict[str, Any]:
+    """Adam had one count of steps, and numbered only the weights that were not frozen."""
+    modules = dict(state["modules"])
+    for name in [key.removesuffix(".steps") for key in modules if re.fullmatch(r"\w+\.steps", key)]:
+        count = sum(key.startswith(f"{name}.means.") for key in modules)
+        modules[f"{name}.steps"] = modules[f"{name}.steps"].expand(count)
+        modules[f"{name}.omits_frozen"] = True
+    return state | {"modules": modules}
+
+
 MIGRATIONS: dict[str, list[Migration]] = {
     "settings": [_unchanged],  # 2 has further settings, and tables
     "policy": [_policy_with_sides],
     "checkpoint": [_unchanged],  # in 2, the loop's state has a version of its own
     "loop": [],
-    "learner": [],
+    "learner": [_count_steps_by_weight],
     "agent": [],
 }
 

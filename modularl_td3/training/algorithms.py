@@ -11,7 +11,7 @@ from torchrl.data import TensorDictReplayBuffer, TensorSpec
 
 from modularl_td3.columns import flat
 from modularl_td3.errors import InputError
-from modularl_td3.learners.base import Learner, ReplayLearner
+from modularl_td3.learners.learner import Learner
 from modularl_td3.learners.ppo import PPOLearner
 from modularl_td3.learners.pruning import ActorPruner
 from modularl_td3.modules.architecture import Architecture
@@ -91,14 +91,14 @@ class OnPolicy(Algorithm):
 
 
 class OffPolicy(Algorithm):
-    learner: ReplayLearner
+    learner: Learner
 
     def __init__(
         self,
         actor: ActorFactory,
         architecture: Architecture,
         network: nn.Module,
-        learner: ReplayLearner,
+        learner: Learner,
         memories: Memories,
         *,
         noise: nn.Module | None,

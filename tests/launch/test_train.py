@@ -42,7 +42,7 @@ def test_ten_critic_updates_bring_five_actor_updates(num_envs, run_tiny):
     settings = {"frames_per_batch": num_envs, "buffer_size": 1000, "updates_per_step": 1 / num_envs}
     run = run_tiny(num_envs=num_envs, steps=10 * num_envs, warmup_steps=0, **settings)
     state = run.learner.state_dict()["modules"]
-    assert (state["critic.steps"], state["actor.steps"]) == (10, 5)
+    assert (state["critic.steps"].unique(), state["actor.steps"].unique()) == (10, 5)
 
 
 def test_the_metrics_hold_returns_losses_values_and_speed(run_tiny):

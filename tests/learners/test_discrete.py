@@ -48,6 +48,13 @@ def test_no_advantage_flows_across_the_end_of_an_episode(terminated, at_end):
     assert advantage.flatten().tolist() == pytest.approx([1 + 0.45 * at_end, at_end, 100], abs=1e-5)
 
 
+def test_dqn_ignores_what_follows_a_terminal_state():
+    batch = steps([1.0, 1.0], terminated=[1, 0], truncated=[0, 0])
+    batch["next", "observation"] = torch.tensor([[torch.nan] * 4, [0.0] * 4])
+    constant_learner("dqn", 10).update(batch)
+    assert batch["td_error"].tolist() == [81, 0]
+
+
 def test_dqns_target_passes_leave_the_statistics_alone():
     learner = constant_learner("dqn", 10, normalize=True)
     learner.update(steps([1.0] * 3, [0] * 3, [0] * 3))

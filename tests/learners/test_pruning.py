@@ -33,7 +33,9 @@ def test_zeros_last_through_training_saving_and_loading(compile, no_compiler):
     loaded.learn(buffer, 4)
     for params in loaded.loss.actor_network_params, loaded.loss.target_actor_network_params:
         assert torch.equal(matrices(params) == 0, pruned)
-    means = [mean.flatten() for mean in loaded._actor.means.buffers() if mean.ndim == 2]
+    means = [
+        mean.flatten() for mean in loaded._descents()["actor"].means.buffers() if mean.ndim == 2
+    ]
     assert not torch.cat(means)[pruned].any()
 
 

@@ -29,6 +29,10 @@ def make_learner(actor=None, critics=None, **options):
     return TD3Learner(loss, **{"compile": False} | options)
 
 
+def is_compiled(learner):
+    return all(stage.step.captured.enabled for stage in learner._stages.values())
+
+
 def twins(*options):
     networks = make_networks()
     return [make_learner(*copy.deepcopy(networks), **own) for own in options]
@@ -70,17 +74,20 @@ def test_compiled_agrees_with_eager_in_weights_targets_and_moments():
     }
     eager, compiled = twins(options, options | {"compile": True})
     update_alike(eager, compiled, times=10)
-    assert all(step.enabled for step in compiled._steps)
+    assert is_compiled(compiled)
     torch.testing.assert_close(compiled.state_dict(), eager.state_dict(), **CLOSE)
 
 
 @pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
-def test_rates_decay_and_clipping_agree_with_pytorch(kind):
+def test_rates_constants_decay_and_clipping_agree_with_pytorch(kind):
     networks = make_networks()
     reference = ReferenceTD3(*networks)
     weights = list(reference.critics.parameters())
-    reference.actor_optimizer = kind(reference.actor.parameters(), lr=1e-2, weight_decay=0.3)
-    reference.critic_optimizer = kind(weights, weight_decay=0.2)
+    constants = {"betas": (0.7, 0.9), "eps": 1e-3}
+    reference.actor_optimizer = kind(
+        reference.actor.parameters(), lr=1e-2, weight_decay=0.3, **constants
+    )
+    reference.critic_optimizer = kind(weights, weight_decay=0.2, **constants)
 
     def before_step(optimizer, *_):
         optimizer.param_groups[0]["lr"] = 0.02 / (1 + reference.updates)
@@ -89,6 +96,7 @@ def test_rates_decay_and_clipping_agree_with_pytorch(kind):
     reference.critic_optimizer.register_step_pre_hook(before_step)
     learner = make_learner(
         *networks,
+        **constants,
         actor_lr=1e-2,
         critic_lr=lambda count: 0.02 / (1 + count),
         actor_weight_decay=0.3,
@@ -121,7 +129,7 @@ def test_the_delay_counts_critic_updates_across_calls_and_a_reload():
         moves.append(bool((second.loss.target_qvalue_network_params != before).any()))
     assert moves == [True, False, True, False, True, False, True]
     state = second.state_dict()["modules"]
-    assert (state["critic.steps"], state["actor.steps"]) == (10, 5)
+    assert (state["critic.steps"].tolist(), state["actor.steps"].tolist()) == ([10] * 4, [5] * 4)
 
 
 def test_each_update_of_one_call_has_its_own_batch_and_noise():
@@ -129,7 +137,7 @@ def test_each_update_of_one_call_has_its_own_batch_and_noise():
     learner = make_learner(actor, critics, batch_size=8, policy_delay=99, lr=0)
     batches, noises = [], []
     update = learner._update
-    learner._update = lambda batch: batches.append(batch["action"]) or update(batch)
+    learner._update = lambda rows, layout: batches.append(rows["action"]) or update(rows, layout)
     learner.loss.target_noise.register_forward_hook(
         lambda _, inputs, result: noises.append(result["action"].clone())
     )
@@ -158,7 +166,7 @@ def test_a_prioritised_buffer_gets_the_absolute_errors(compile, transformed, no_
 def test_any_other_sampler_is_asked_for_each_batch():
     learner, rows = make_learner(batch_size=4), []
     update = learner._update
-    learner._update = lambda batch: rows.append(batch["action"]) or update(batch)
+    learner._update = lambda batch, layout: rows.append(batch["action"]) or update(batch, layout)
     learner.learn(make_buffer(16, sampler=SamplerWithoutReplacement()), 4)
     assert len(torch.cat(rows).unique(dim=0)) == 16
 
@@ -186,10 +194,11 @@ def test_the_update_stays_on_the_device():
         (lambda: make_learner(policy_delay=0), "policy_delay is 0"),
         (lambda: make_learner(lr=-1), "learning rate is -1"),
         (lambda: TD3Learner(nn.Linear(1, 1)), "Import TD3Loss"),
-        (lambda: make_learner(optimizers=(None, None), compile=True), "need compile=False"),
+        (lambda: make_learner(betas=(0.9, 1)), "betas is"),
+        (lambda: make_learner(eps=-1), "eps is -1"),
         (lambda: make_learner().update(TensorDict()), "batch_size"),
         (lambda: make_learner().learn(TensorDictReplayBuffer(), 1), "is empty"),
-        (lambda: make_learner().load_state_dict({"format_version": 2}), "Upgrade"),
+        (lambda: make_learner().load_state_dict({"format_version": 99}), "Upgrade"),
     ],
 )
 def test_bad_input_names_its_mend(action, message):

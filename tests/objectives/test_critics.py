@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+from modularl_td3.errors import InputError
 from modularl_td3.objectives.soft_update import SoftUpdate
 from modularl_td3.objectives.td3 import TD3Loss
 from tests.objectives.parts import Constant, make_loss, with_targets
@@ -101,12 +102,29 @@ def test_a_copy_of_the_loss_owns_its_networks(duplicate, ensemble):
     assert twin_actor.net[0].weight is twin.actor_parameters()[0]
 
 
-def test_a_critic_that_left_the_loss_is_reported():
+def test_a_critic_that_was_moved_there_and_back_or_joined_a_second_loss_still_learns():
     critics = [Critic(), Critic()]
     loss = make_loss(critics)
     critics[1].double().float()
-    with pytest.warns(UserWarning, match="replaced after this loss was built"):
+    assert_learns(loss, critics, loss.critic_parameters(), make_batch())
+    for one in make_loss(critics), loss:
+        assert_learns(one, critics, one.critic_parameters(), make_batch())
+
+
+def test_a_critic_that_was_moved_alone_is_named():
+    critics = [Critic(), Critic()]
+    loss = make_loss(critics)
+    critics[1].double()
+    with pytest.raises(InputError, match=r"of critic 1 is .*float64.*loss\.to"):
         loss.value_loss(make_batch())
+
+
+def test_a_setting_of_one_critic_counts_although_they_were_alike():
+    critics, batch = [Critic(nn.Softplus()), Critic(nn.Softplus())], make_batch()
+    loss = make_loss(critics)
+    loss.value_loss(batch)
+    critics[1].net[1].beta = 9
+    assert_close(loss.value_loss(batch)[1]["pred_value"], values(critics, batch))
 
 
 def test_copies_of_one_critic_keep_its_initialisation():

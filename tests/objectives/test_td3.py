@@ -95,6 +95,17 @@ def test_loss_functions(name, value):
     assert loss.value_loss(outcomes([0.5, 3], [True, True]))[0] == value
 
 
+@pytest.mark.parametrize("kind", [TD3Loss, CategoricalTD3Loss])
+@pytest.mark.parametrize("after", [torch.nan, torch.inf])
+def test_what_follows_a_terminal_state_does_not_count(kind, after):
+    loss, batch = normalised_loss(kind), outcomes([1.5, 0], [True, False])
+    batch["next", "observation"][0] = after
+    value, metadata = loss.value_loss(batch)
+    value.backward()
+    assert_close(metadata["target_value"][0], torch.tensor(1.5))
+    assert all(weight.grad.isfinite().all() for weight in loss.critic_parameters())
+
+
 def test_a_row_of_weight_zero_gives_no_gradient():
     critic = Constant(0)
     batch = outcomes([1, 50], [True, True], priority_weight=[1.0, 0.0])

@@ -1,0 +1,158 @@
+"""The built-in optimiser."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from modularl_td3 import checks
+from modularl_td3.errors import InputError
+from modularl_td3.learners.descent import Descent, Gradients
+from modularl_td3.objectives.phase import LearningRate, Phase
+
+# The moments of a dead unit decay for ever. As denormals they would slow a CPU many times over.
+NEGLIGIBLE = 1e-25
+
+
+class Adam(Descent):
+    """`torch.optim.Adam` or `AdamW` with masks. A weight is known by its position in the phase."""
+
+    steps: Tensor  # of each weight
+    beta1: Tensor
+    beta2: Tensor
+    eps: Tensor
+    weight_decay: Tensor
+
+    def __init__(self, phase: Phase, lr: LearningRate) -> None:
+        super().__init__(phase.max_grad_norm)
+        assert phase.weights is not None
+        self._weights: Iterable[Tensor] | Callable[[], Iterable[Tensor]] = phase.weights
+        beta1, beta2 = _betas(phase.betas)
+        weight_decay = checks.amount("weight_decay", phase.weight_decay)
+        self.decays, self.decoupled = weight_decay > 0, phase.decoupled_weight_decay
+        eps = checks.amount("eps", phase.eps)
+        self._keep(rate=0.0, beta1=beta1, beta2=beta2, eps=eps, weight_decay=weight_decay)
+        self.set_lr(lr)
+
+        weights = self.weights()
+        if not weights:
+            raise InputError(f"The phase {phase.name!r} has no weights. Give it some to train.")
+        self.register_buffer("steps", torch.zeros(len(weights), dtype=torch.float64))
+        self.means, self.squares, self.masks = nn.Module(), nn.Module(), nn.Module()
+        for index, weight in enumerate(weights):
+            if weight.requires_grad and not nn.parameter.is_lazy(weight):
+                self._moments(index, weight)
+        self.to(weights[0].device)
+
+    def weights(self) -> list[Tensor]:
+        """Ask afresh, since moving a loss may replace them."""
+        return list(dict.fromkeys(self._weights() if callable(self._weights) else self._weights))
+
+    def set_lr(self, lr: LearningRate) -> None:
+        self.rate.fill_(checks.amount("the learning rate", lr(0) if callable(lr) else lr))
+        self.lr_schedule = lr
+
+    def before_step(self, count: int) -> None:
+        if callable(self.lr_schedule):
+            self.rate.fill_(self.lr_schedule(count))
+
+    def hold_at_zero(self, index: int, alive: Tensor) -> None:
+        """Zero the entries of a weight where `alive` is False, and keep them so."""
+        if (mask := self.mask(index)) is None:
+            self.masks.register_buffer(str(index), alive.clone())
+        else:
+            mask.copy_(alive)
+        weight = self.weights()[index]
+        for tensor in (weight.data, *self._moments(index, weight)):
+            tensor.masked_fill_(~alive, 0)
+
+    def mask(self, index: int) -> Tensor | None:
+        return getattr(self.masks, str(index), None)
+
+    def _step(self, weights: list[Tensor], gradients: Gradients) -> None:
+        for name, mask in self.masks.named_buffers():
+            if int(name) in gradients:
+                gradients[int(name)] = gradients[int(name)].where(mask, 0)
+        self._count(gradients, len(weights))
+        # Adam's bias corrections, moved from every entry onto two numbers for each weight.
+        steps, dtype = self.steps.clamp(min=1), next(iter(gradients.values())).dtype
+        correction = (1 - self.beta2**steps).sqrt()
+        sizes = (self.rate * correction / (1 - self.beta1**steps)).to(dtype).unbind()
+        epsilons = (self.eps * correction).to(dtype).unbind()
+        decay = 1 - self.rate * self.weight_decay if self.decoupled else self.weight_decay
+        shares = torch.stack([1 - self.beta1, 1 - self.beta2, decay])
+        mean_share, square_share, decay = shares.to(dtype).unbind()
+
+        for index, gradient in self._clipped(gradients).items():
+            weight = weights[index]
+            mean, square = self._moments(index, weight)
+            if self.decays and self.decoupled:
+                weight.copy_(_flushed(weight * decay))
+            elif self.decays:
+                gradient = gradient + decay * weight.copy_(_flushed(weight))
+            mean.copy_(_flushed(mean.lerp(gradient, mean_share)))
+            square.copy_(_flushed(square.lerp(gradient * gradient, square_share)))
+            weight.addcdiv_(sizes[index] * mean, square.sqrt() + epsilons[index], value=-1)
+
+    def _count(self, stepped: Iterable[int], weights: int) -> None:
+        if len(self.steps) < weights:
+            self.steps = F.pad(self.steps, (0, weights - len(self.steps)))
+        stepped = list(stepped)
+        for count in [self.steps] if len(stepped) == weights else [self.steps[i] for i in stepped]:
+            count.add_(1)
+
+    def _moments(self, index: int, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """A weight gets them when it first learns, and they follow it to another dtype."""
+        name = str(index)
+        for moments in self.means, self.squares:
+            if (moment := getattr(moments, name, None)) is None:
+                moments.register_buffer(name, torch.zeros_like(weight))
+            elif moment.dtype != weight.dtype:
+                moments.register_buffer(name, moment.to(weight.dtype))
+        return getattr(self.means, name), getattr(self.squares, name)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        """Make room for the saved masks and moments, which may be of other weights than ours."""
+        weights = self.weights()
+        if state.pop(f"{prefix}omits_frozen", False):
+            _renumber(state, prefix, weights)
+        for index, weight in enumerate(weights):
+            mask, mean, square = (
+                f"{prefix}{kind}.{index}" for kind in ("masks", "means", "squares")
+            )
+            if mask in state and self.mask(index) is None:
+                self.masks.register_buffer(str(index), torch.ones_like(weight, dtype=torch.bool))
+            elif mask not in state and self.mask(index) is not None:
+                delattr(self.masks, str(index))
+            if mean in state:
+                self._moments(index, weight)
+            elif hasattr(self.means, str(index)):
+                state[mean] = state[square] = torch.zeros_like(weight)
+        self._count([], len(weights))
+        super()._load_from_state_dict(state, prefix, *args)
+
+
+def _renumber(state: dict[str, Any], prefix: str, weights: list[Tensor]) -> None:
+    """From positions among the weights that learn, to positions among all."""
+    saved = state[f"{prefix}steps"]
+    positions = [index for index, weight in enumerate(weights) if weight.requires_grad][
+        : len(saved)
+    ]
+    state[f"{prefix}steps"] = saved.new_zeros(len(weights))
+    state[f"{prefix}steps"][positions] = saved[: len(positions)]
+    for old, new in reversed(list(enumerate(positions))):
+        for kind in "means", "squares", "masks":
+            if f"{prefix}{kind}.{old}" in state:
+                state[f"{prefix}{kind}.{new}"] = state.pop(f"{prefix}{kind}.{old}")
+
+
+def _betas(betas: Any) -> tuple[float, float]:
+    if not (isinstance(betas, tuple | list) and len(betas) == 2 and all(0 <= b < 1 for b in betas)):
+        raise InputError(f"betas is {betas!r}, but must be two numbers from 0 to below 1.")
+    return float(betas[0]), float(betas[1])
+
+
+def _flushed(values: Tensor) -> Tensor:
+    return F.hardshrink(values, NEGLIGIBLE)

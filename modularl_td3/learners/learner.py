@@ -1,0 +1,244 @@
+"""`Learner`: the compiled update of any loss."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, nn
+from torchrl.data import PrioritizedSampler, ReplayBuffer
+
+from modularl_td3 import checks
+from modularl_td3.columns import Columns, flat
+from modularl_td3.errors import InputError
+from modularl_td3.learners.descent import Descent
+from modularl_td3.learners.stage import PRIORITY, Stage, loss_key
+from modularl_td3.learners.weight_checks import BorrowedNetworks, warn_of_untrained
+from modularl_td3.objectives.phase import LearningRate, Phase
+from modularl_td3.objectives.soft_update import SoftUpdate, target_names
+from modularl_td3.replay.feeder import Feeder, plain_rows
+from modularl_td3.replay.layout import Layout
+from modularl_td3.storage import versions
+
+DEFAULT_LR = 3e-4
+
+
+class Learner:
+    """Runs the phases of any TorchRL `LossModule`, each as one compiled step.
+
+    `lr`, `tau` and `batch_size` may be assigned to, and count from the next update.
+
+    Args:
+        phases: by default those that `loss.phases()` returns. A loss without that method has one:
+            the sum of its outputs named "loss…", over `loss.parameters()`, then the soft update.
+        lr: Adam's learning rate, or a function that gives it for a count of updates, for the
+            phases that have none of their own.
+        tau: how far the targets move.
+        batch_size: the size of the batches that `learn` draws.
+        autocast: a dtype, such as `torch.bfloat16`, to run the objectives in.
+        compile: False runs plain eager PyTorch.
+
+    >>> from torchrl.modules import MLP, Actor, ValueOperator
+    >>> from torchrl.objectives import DDPGLoss
+    >>> critic = ValueOperator(MLP(4, 1), in_keys=["observation", "action"])
+    >>> learner = Learner(DDPGLoss(Actor(MLP(3, 1)), critic), compile=False)
+    >>> state, ones = torch.randn(8, 3), torch.ones(8, 1)
+    >>> after = {"observation": state + 1, "reward": ones, "done": ones.bool()}
+    >>> batch = TensorDict(observation=state, action=ones, next=after, batch_size=[8])
+    >>> [name for name in sorted(learner.update(batch).keys()) if name.startswith("loss")]
+    ['loss_actor', 'loss_value']
+    """
+
+    def __init__(
+        self,
+        loss: nn.Module,
+        *,
+        phases: Iterable[Phase] | None = None,
+        lr: LearningRate = DEFAULT_LR,
+        tau: float = 0.005,
+        batch_size: int = 256,
+        autocast: torch.dtype | None = None,
+        compile: bool = True,
+    ) -> None:
+        if not isinstance(loss, nn.Module):
+            raise InputError(f"loss is a {type(loss).__name__}. Give a TorchRL LossModule.")
+        phases = _checked(declared_phases(loss) if phases is None else phases)
+        self.loss: Any = loss
+        self.batch_size = batch_size
+        self.critic_updates = 0
+        self._lr, self._tau = lr, checks.amount("tau", tau, most=1)
+        moves_targets = target_names(loss) and any(phase.moves_targets for phase in phases)
+        self._targets = SoftUpdate(loss, tau=tau) if moves_targets else None
+        options: dict[str, Any] = {"lr": lr, "autocast": autocast, "compile": compile}
+        self._stages = {one.name: Stage(one, loss, self._targets, **options) for one in phases}
+        self._modules = nn.ModuleDict({"loss": loss, **self._descents()})
+        self._networks = loss if hasattr(type(loss), "follow_networks") else BorrowedNetworks(loss)
+        self._feeder = Feeder(compile=compile)
+        self._reports: dict[str, list[Tensor]] = defaultdict(list)
+        self._all_trained: bool | None = None  # unknown until each phase has run
+        self._built = True
+
+    def update(self, batch: TensorDictBase) -> TensorDict:
+        """Run the phases that are due. Return their scalar metrics, on the device.
+
+        The priorities that the loss writes, each row's squared TD error, go into the batch.
+        """
+        if not isinstance(batch, TensorDictBase) or not batch.ndim:
+            raise InputError("The batch must be a TensorDict with a batch_size, such as [256].")
+        with self._learning(repeating=False):
+            priority = self._update(flat(batch), Layout.of(batch))
+        if priority is not None:
+            priority = priority.view(batch.shape) if priority.numel() == batch.numel() else priority
+            batch.set(loss_key(self.loss, "priority", "td_error"), priority)
+        return self._metrics()
+
+    def learn(self, replay_buffer: ReplayBuffer, num_updates: int) -> TensorDict:
+        """Update on `num_updates` fresh batches, and return the metrics' means.
+
+        A prioritised buffer gets |δ| as the new priority of each row.
+        """
+        if checks.count("num_updates", num_updates, least=0):
+            prioritised = isinstance(replay_buffer.sampler, PrioritizedSampler)
+            with self._learning(repeating=bool(plain_rows(replay_buffer))):
+                self._feeder.run(
+                    replay_buffer,
+                    self._update_with_priorities if prioritised else self._update,
+                    times=num_updates,
+                    batch_size=self.batch_size,
+                    weight_key=loss_key(self.loss, "priority_weight", "priority_weight"),
+                )
+        return self._metrics()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the networks, their targets, the optimisers and the count of updates."""
+        self._networks.follow_networks()
+        return {
+            "format_version": versions.current("learner"),
+            "critic_updates": self.critic_updates,
+            "modules": dict(self._modules.state_dict()),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = versions.upgrade(
+            "learner", state, state["format_version"], source="The learner's state"
+        )
+        self._networks.follow_networks()
+        self._modules.load_state_dict(state["modules"])
+        self.critic_updates = state["critic_updates"]
+
+    @property
+    def lr(self) -> LearningRate:
+        """Assigning to it sets the rate of every phase."""
+        return self._lr
+
+    @lr.setter
+    def lr(self, lr: LearningRate) -> None:
+        for descent in self._descents().values():
+            descent.set_lr(lr)
+        self._lr = lr
+
+    @property
+    def tau(self) -> float:
+        return self._tau
+
+    @tau.setter
+    def tau(self, tau: float) -> None:
+        self._tau = checks.amount("tau", tau, most=1)
+        if self._targets is not None:
+            self._targets.tau = self._tau
+
+    @property
+    def batch_size(self) -> int:
+        return self._batch_size
+
+    @batch_size.setter
+    def batch_size(self, size: int) -> None:
+        self._batch_size = checks.count("batch_size", size, least=1)
+
+    # Arguments that cannot be assigned to afterwards.
+    _fixed: tuple[str, ...] = ("loss", "phases", "autocast", "compile")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._fixed and "_built" in vars(self):
+            raise InputError(
+                f"{name} cannot be changed on a learner. Build a new one with it, and give that "
+                "this one's state_dict()."
+            )
+        super().__setattr__(name, value)
+
+    def _descents(self) -> dict[str, Descent]:
+        return {name: one.descent for name, one in self._stages.items() if one.descent is not None}
+
+    @contextmanager
+    def _learning(self, *, repeating: bool) -> Iterator[None]:
+        """Surround updates between which nobody can change the networks."""
+        if self._networks.follow_networks() and self._all_trained:
+            self._all_trained = None
+            for stage in self._stages.values():
+                stage.reached = None
+        self._device = next(chain(self._modules.parameters(), self._modules.buffers())).device
+        with ExitStack() as stack:
+            for stage in self._stages.values() if repeating else ():
+                if stage.phase.scheduler is None:  # which may change more than a rate
+                    stack.enter_context(stage.step.captured.repeating())
+            yield
+        if self._all_trained is None:
+            reached = [one.reached for one in self._stages.values() if one.descent is not None]
+            if None not in reached:
+                trained = [weight for weights in reached for weight in weights or ()]
+                self._all_trained = not warn_of_untrained(self.loss, trained)
+
+    def _update(self, columns: Columns, layout: Layout) -> Tensor | None:
+        """Return each row's squared TD error, if the loss writes it."""
+        if next(iter(columns.values())).device != self._device:
+            columns = {key: column.to(self._device) for key, column in columns.items()}
+        count, priority = self.critic_updates, None
+        for stage in self._stages.values():
+            if (count + 1) % stage.every:
+                continue
+            if stage.descent is not None:
+                stage.descent.before_step(count)
+            results = stage.step(columns, layout)
+            if stage.descent is not None:
+                stage.descent.after_step()
+            written = results.pop(PRIORITY, None)
+            priority = written if priority is None else priority
+            for name, value in results.items():
+                self._reports[name].append(value)
+        vars(self)["critic_updates"] = count + 1
+        return priority
+
+    def _update_with_priorities(self, columns: Columns, layout: Layout) -> Tensor:
+        if (priority := self._update(columns, layout)) is None:
+            raise InputError(
+                "The buffer is prioritised, but the loss writes no priorities. Make it set "
+                "batch['td_error'] to each row's squared error, or sample uniformly."
+            )
+        return priority
+
+    def _metrics(self) -> TensorDict:
+        reports, self._reports = self._reports, defaultdict(list)
+        return TensorDict({name: torch.stack(values).mean() for name, values in reports.items()})
+
+
+def declared_phases(loss: nn.Module) -> list[Phase]:
+    if hasattr(type(loss), "phases"):
+        return list(loss.phases())  # type: ignore[operator]
+    return [Phase("main", loss, loss.parameters, moves_targets=True)]
+
+
+def _checked(phases: Iterable[Phase]) -> list[Phase]:
+    phases = list(phases)
+    if not phases or not all(isinstance(phase, Phase) for phase in phases):
+        raise InputError(f"phases is {phases!r}, but must be a list of one Phase or more.")
+    names = [phase.name for phase in phases]
+    for name in names:
+        is_free = isinstance(name, str) and name != "loss" and not hasattr(nn.ModuleDict, name)
+        if not (is_free and name.isidentifier() and names.count(name) == 1):
+            raise InputError(
+                f"A phase is named {name!r}, which is taken or is not one word. Rename it."
+            )
+    return phases

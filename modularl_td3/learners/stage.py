@@ -1,0 +1,137 @@
+"""A `Phase` at work: its optimiser, and its captured step."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import fields
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase, unravel_key
+from torch import Tensor, nn
+
+from modularl_td3 import checks
+from modularl_td3.columns import Key
+from modularl_td3.errors import InputError
+from modularl_td3.learners.adam import Adam
+from modularl_td3.learners.descent import Descent
+from modularl_td3.learners.user_optimizer import UserOptimizer
+from modularl_td3.objectives.batch_step import BatchStep
+from modularl_td3.objectives.functional import layers_of
+from modularl_td3.objectives.phase import LearningRate, Outcome, Phase
+from modularl_td3.objectives.recurrence import recurrent_layers, unrolling
+from modularl_td3.objectives.soft_update import SoftUpdate
+
+PRIORITY = ("priority",)  # among a step's results, whose other keys are strings
+FOR_ADAM = ("weights", "lr", "betas", "eps", "weight_decay", "decoupled_weight_decay")
+
+
+class Stage:
+    def __init__(
+        self,
+        phase: Phase,
+        loss: nn.Module,
+        targets: SoftUpdate | None,
+        *,
+        lr: LearningRate,
+        autocast: torch.dtype | None,
+        compile: bool,
+    ) -> None:
+        self.phase, self._loss, self._autocast = phase, loss, autocast
+        self.every = checks.count("every", phase.every, least=1)
+        self.descent = _descent(phase, lr)
+        self.reached: list[Tensor] | None = None  # the weights of its last step in Python
+        self._targets = targets if phase.moves_targets else None
+        name = f"{phase.name} update"
+        if phase.optimizer is not None:
+            name += f" with {type(phase.optimizer).__name__}"
+        watch = [loss, self.descent, self._targets, phase.objective, phase.after]
+        self.step = BatchStep(self._train, name=name, watch=watch, enabled=compile)
+
+    @torch.enable_grad()
+    def _train(self, batch: TensorDictBase) -> dict[Key, Tensor]:
+        results = {}
+        if self.phase.objective is not None:
+            with self._updating():
+                results = self._descend(self.phase.objective, batch)
+        with torch.no_grad():
+            if self._targets is not None:
+                self._targets.step()
+            if self.phase.after is not None:
+                self.phase.after()
+        return results
+
+    def _descend(self, objective: Callable, batch: TensorDictBase) -> dict[Key, Tensor]:
+        assert self.descent is not None
+        key = loss_key(self._loss, "priority", "td_error")
+        stored = batch.get(key, None)
+        with self._precision(batch.device):
+            loss, about = _loss_and_metrics(objective(batch), self.phase.name)
+        results: dict[Key, Tensor] = {}
+        for name, value in about.items():
+            if isinstance(value, int | float):
+                value = loss.new_full((), value)
+            if isinstance(value, Tensor) and not value.ndim:
+                # A copy, since the value may be a weight that is about to move.
+                dtype = torch.promote_types(value.dtype, torch.float32)
+                results[name] = value.detach().to(dtype, copy=True)
+        if (priority := batch.get(key, None)) is not stored:
+            results[PRIORITY] = priority.detach()
+        self.reached = self.descent.minimize(loss)
+        return results
+
+    def _updating(self) -> AbstractContextManager:
+        if hasattr(type(self._loss), "updating"):
+            return self._loss.updating()  # type: ignore[operator]
+        return unrolling(recurrent_layers(layers_of(self._loss)))
+
+    def _precision(self, device: torch.device) -> AbstractContextManager:
+        if self._autocast is None:
+            return nullcontext()
+        # Cached casts would outlive the weights' update.
+        return torch.autocast(device.type, self._autocast, cache_enabled=False)
+
+
+def loss_key(loss: nn.Module, name: str, default: Key) -> Key:
+    return unravel_key(getattr(getattr(loss, "tensor_keys", None), name, default))
+
+
+def _descent(phase: Phase, lr: LearningRate) -> Descent | None:
+    defaults = {field.name: field.default for field in fields(Phase)}
+
+    def refuse(names: tuple[str, ...], reason: str) -> None:
+        if given := [name for name in names if getattr(phase, name) != defaults[name]]:
+            raise InputError(f"The phase {phase.name!r} {reason}, so leave {given[0]} out.")
+
+    if phase.objective is None:
+        refuse((*FOR_ADAM, "optimizer", "scheduler", "max_grad_norm"), "has no objective")
+        return None
+    if phase.optimizer is not None:
+        refuse(FOR_ADAM, "has an optimizer of your own")
+        return UserOptimizer(phase)
+    refuse(("scheduler",), "uses the built-in Adam, whose lr may be a function")
+    if phase.weights is None:
+        raise InputError(f"The phase {phase.name!r} needs weights to train, or an optimizer.")
+    return Adam(phase, lr if phase.lr is None else phase.lr)
+
+
+def _loss_and_metrics(outcome: Outcome, name: str) -> tuple[Tensor, dict[str, Any]]:
+    if isinstance(outcome, Mapping):
+        about = dict(outcome.items())
+        terms = {key: term for key, term in about.items() if key.startswith("loss")}
+        if not terms:
+            raise InputError(
+                f"The phase {name!r} gave {list(about)}. Name what it should minimise 'loss…'."
+            )
+    else:
+        loss, metrics = outcome if isinstance(outcome, tuple) else (outcome, {})
+        about, terms = dict(metrics.items()), {f"loss_{name}": loss}
+        if not any(value is loss for value in about.values()):
+            about = terms | about
+    for key, term in terms.items():
+        if not isinstance(term, Tensor) or term.ndim:
+            found = f"has shape {list(term.shape)}" if torch.is_tensor(term) else f"is {term!r}"
+            raise InputError(
+                f"{key} {found}, but a learner needs a scalar tensor. Use reduction='mean'."
+            )
+    first, *others = terms.values()
+    return sum(others, first), about

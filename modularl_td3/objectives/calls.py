@@ -1,0 +1,150 @@
+"""What happens around one call of a TD3 loss, whether a user or a learner makes it."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial, wraps
+from typing import Any, TypeVar
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import dispatch
+from torch import Tensor
+
+from modularl_td3.columns import Columns
+from modularl_td3.objectives.base import NetworkHolder
+from modularl_td3.objectives.compiled import CompiledMethod
+from modularl_td3.objectives.phase import Phase
+from modularl_td3.objectives.recurrence import recurrent_layers, unrolling
+from modularl_td3.objectives.sharing import SharedResults, shared_layers
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+Result = tuple[Tensor, dict[str, Tensor]]
+
+LOSSES = ("forward", "value_loss", "actor_loss")
+
+
+@dataclass
+class Call:
+    """What the passes of one call have in common."""
+
+    critic_tensors: Columns
+    shared: SharedResults
+    recurrent: bool
+
+
+def within_a_call(method: Method) -> Method:
+    """Run a method in the call that is under way, or else in one of its own."""
+
+    @wraps(method)
+    def wrapper(self: "CalledLoss", *args: Any, **kwargs: Any) -> Any:
+        if self._call is not None:
+            return method(self, *args, **kwargs)
+        self.follow_networks()
+        takes_a_batch = len(args) == 1 and not kwargs and isinstance(args[0], TensorDictBase)
+        if self._compiles and method.__name__ in LOSSES and takes_a_batch:
+            return self._compiled_method(method)(args[0])
+        return self._in_a_new_call(method, *args, **kwargs)
+
+    wrapper.opens_a_call = True  # type: ignore[attr-defined]
+    return wrapper  # type: ignore[return-value]
+
+
+class CalledLoss(NetworkHolder):
+    """Subclasses write `value_loss` and `actor_loss`."""
+
+    unwatched_attributes = ("_compiled",)
+    _call: Call = None  # type: ignore[assignment]  # between calls
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name in dir(cls):  # the methods that TorchRL also takes for losses
+            if name == "forward" or (name.endswith("loss") and not name.startswith("_")):
+                method = inspect.getattr_static(cls, name)
+                if inspect.isfunction(method) and not hasattr(method, "opens_a_call"):
+                    setattr(cls, name, within_a_call(method))
+
+    @dispatch
+    @within_a_call
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        # The critics go first: their statistics must not change under the actor's graph.
+        loss_qvalue, about_critics = self.value_loss(tensordict)
+        loss_actor, about_actor = self.actor_loss(tensordict)
+        out = {"loss_actor": loss_actor, "loss_qvalue": loss_qvalue, **about_critics, **about_actor}
+        return TensorDict({key: out[key] for key in self.out_keys_source})
+
+    def phases(self) -> list[Phase]:
+        """Tell a `Learner` to train the critics on each update, and the actor on every second.
+
+        A module that a subclass adds learns in each of them whose loss depends on it.
+        """
+        critic, actor = (partial(self._phase_weights, side) for side in ("critics", "actor"))
+        return [
+            Phase("critic", self._critic_phase, critic),
+            Phase("actor", self._actor_phase, actor, every=2, moves_targets=True),
+        ]
+
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        """Surround a learner's step, so that it is one call and moves no frozen weight."""
+        rows = self._critics.frozen_rows(self.qvalue_network_params)
+        before = [row.clone() for row in rows]
+        with self._new_call():
+            yield
+        for row, values in zip(rows, before, strict=True):
+            row.copy_(values)
+
+    def _critic_phase(self, batch: TensorDictBase) -> Result:
+        loss, about = self._minimised(batch, self.value_loss, leaving_out="loss_actor")
+        means = {"q_value": "pred_value", "target_value": "target_value"}
+        shown = {name: about[key].mean() for name, key in means.items() if key in about}
+        return loss, about | {"loss_qvalue": loss} | shown
+
+    def _actor_phase(self, batch: TensorDictBase) -> Result:
+        loss, about = self._minimised(batch, self.actor_loss, leaving_out="loss_qvalue")
+        return loss, about | {"loss_actor": loss}
+
+    def _minimised(self, batch: TensorDictBase, method: Any, *, leaving_out: str) -> Result:
+        """A subclass's own `forward` may add to either loss, so it takes the methods' place."""
+        if inspect.unwrap(type(self).forward) is inspect.unwrap(CalledLoss.forward):
+            return method(batch)
+        about = dict(self(batch).exclude(leaving_out).items())
+        terms = [value for name, value in about.items() if name.startswith("loss")]
+        return torch.stack(terms).sum(), about
+
+    def _phase_weights(self, side: str) -> list[Tensor]:
+        held = {*self.actor_network_params.parameters(), *self.qvalue_network_params.parameters()}
+        held |= {weight for network in self._critics.networks for weight in network.parameters()}
+        return self._weights(side) + [weight for weight in self.parameters() if weight not in held]
+
+    @contextmanager
+    def _new_call(self) -> Iterator[None]:
+        critics = self._critics
+        shared = [] if critics.stacked else shared_layers([self.actor_network, *critics.networks])
+        recurrent = recurrent_layers([*self._actor.layers, *critics.layers])
+        with critics.learning(self.qvalue_network_params) as tensors, unrolling(recurrent):
+            vars(self)["_call"] = Call(tensors, SharedResults(shared), bool(recurrent))
+            try:
+                yield
+            finally:
+                del vars(self)["_call"]
+
+    def _in_a_new_call(self, method: Callable, *args: Any, **kwargs: Any) -> Any:
+        with self._new_call():
+            return method(self, *args, **kwargs)
+
+    def _compiled_method(self, method: Callable) -> CompiledMethod:
+        if method not in self._compiled:
+            name = "loss" if method.__name__ == "forward" else method.__name__.replace("_", " ")
+            run = partial(self._in_a_new_call, method)
+            self._compiled[method] = CompiledMethod(run, self, self._leaves, name)
+        return self._compiled[method]
+
+    def _leaves(self) -> list[Tensor]:
+        """Return every tensor that a user's optimiser may hold."""
+        own = (t for member in self._critics.members for t in member.tensors().values())
+        return list(dict.fromkeys([*self.parameters(), *own]))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_compiled": {}}

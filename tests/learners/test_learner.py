@@ -1,0 +1,168 @@
+"""`Learner` and `Phase`, on losses that the package knows nothing of."""
+
+import copy
+
+import pytest
+import torch
+from tensordict.nn import NormalParamExtractor, TensorDictModule
+from torch import nn
+from torch.testing import assert_close
+from torchrl import objectives
+from torchrl.data import Bounded
+from torchrl.modules import MLP, Actor, ProbabilisticActor, TanhNormal, ValueOperator
+
+from modularl_td3 import InputError, PrioritizedSampler
+from modularl_td3.learners.learner import Learner
+from modularl_td3.objectives.phase import Phase
+from tests.learners.test_td3 import is_compiled, make_buffer, update_alike
+from tests.reference_td3 import HIGH, LOW, make_batch
+
+pytestmark = pytest.mark.filterwarnings("error:.*(eagerly|No phase)")
+SPEC = Bounded(LOW, HIGH)
+
+
+def mlp(inputs, outputs):
+    return MLP(inputs, outputs, num_cells=[8])
+
+
+def critic():
+    return ValueOperator(mlp(5, 1), ["observation", "action"])
+
+
+def stochastic_actor():
+    network = nn.Sequential(mlp(3, 4), NormalParamExtractor())
+    return ProbabilisticActor(
+        TensorDictModule(network, ["observation"], ["loc", "scale"]),
+        in_keys=["loc", "scale"],
+        spec=SPEC,
+        distribution_class=TanhNormal,
+        distribution_kwargs={"low": LOW, "high": HIGH},
+        return_log_prob=True,
+    )
+
+
+LOSSES = {
+    "DDPG": lambda: objectives.DDPGLoss(Actor(mlp(3, 2)), critic(), delay_actor=True),
+    "TD3+BC": lambda: objectives.TD3BCLoss(Actor(mlp(3, 2)), critic(), action_spec=SPEC),
+    "SAC": lambda: objectives.SACLoss(stochastic_actor(), critic()),
+    "IQL": lambda: objectives.IQLLoss(stochastic_actor(), critic(), ValueOperator(mlp(3, 1))),
+    "CrossQ": lambda: objectives.CrossQLoss(stochastic_actor(), critic()),
+}
+
+
+class PlainLoop:
+    """What TorchRL's own scripts do with such a loss."""
+
+    def __init__(self, loss, *, lr, tau):
+        self.loss, self.adam = loss, torch.optim.Adam(loss.parameters(), lr=lr)
+        has_targets = any(name.startswith("target_") for name, _ in loss.named_children())
+        self.targets = objectives.SoftUpdate(loss, tau=tau) if has_targets else None
+
+    def update(self, batch):
+        self.adam.zero_grad()
+        sum(value for name, value in self.loss(batch).items() if name.startswith("loss")).backward()
+        self.adam.step()
+        if self.targets is not None:
+            self.targets.step()
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("name", LOSSES)
+def test_torchrls_losses_compile_and_match_their_plain_loops(name):
+    def seeded_loss():
+        torch.manual_seed(1)
+        return LOSSES[name]()
+
+    options = {"lr": 1e-2, "tau": 0.1}
+    learner, plain = Learner(seeded_loss(), **options), PlainLoop(seeded_loss(), **options)
+    update_alike(learner, plain, times=5)
+    assert is_compiled(learner)
+    assert_close(learner.loss.state_dict(), plain.loss.state_dict(), atol=2e-5, rtol=1e-4)
+    assert not torch.equal(next(learner.loss.parameters()), next(seeded_loss().parameters()))
+    assert learner.learn(make_buffer(), 0).is_empty()
+
+
+class Point(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.x, self.y = nn.Parameter(torch.zeros(())), nn.Parameter(torch.zeros(()))
+        self.register_buffer("copy_of_x", torch.zeros(()))
+
+    def phases(self):
+        return [
+            Phase("x", lambda batch: -self.x, [self.x], lr=0.5),
+            Phase(
+                "y", lambda batch: (self.y, {"rows": len(batch), "x": self.x}), [self.y], every=2
+            ),
+            Phase("copy", every=3, after=lambda: self.copy_of_x.copy_(self.x)),
+        ]
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_each_phase_runs_when_it_is_due_and_reports(compile, no_compiler):
+    point = Point()
+    learner = Learner(point, lr=0.1, compile=compile)
+    metrics = [learner.update(make_batch()).to_dict() for _ in range(4)]
+    # With a constant gradient, each step of Adam is its learning rate.
+    assert [point.x.item(), point.y.item(), point.copy_of_x] == pytest.approx([2, -0.2, 1.5])
+    assert metrics[2] == pytest.approx({"loss_x": -1})
+    assert metrics[3] == pytest.approx({"loss_x": -1.5, "loss_y": -0.1, "rows": 12, "x": 2})
+
+    twin = copy.deepcopy(point)
+    loaded = Learner(twin, lr=0.1, compile=compile)
+    loaded.load_state_dict(learner.state_dict())
+    loaded.lr = 1.0
+    update_alike(loaded, times=2)
+    assert [twin.x.item(), twin.y.item(), twin.copy_of_x] == pytest.approx([4, -1.2, 4])
+
+
+def test_a_weight_that_no_phase_trains_is_warned_of_once():
+    point = Point()
+    learner = Learner(point, phases=point.phases()[:1], compile=False)
+    with pytest.warns(UserWarning, match="No phase trains the weight y") as caught:
+        update_alike(learner, times=3)
+    assert len(caught) == 1
+
+
+def test_a_layer_that_torchrls_loss_would_not_train_is_named():
+    actor = Actor(mlp(3, 2))
+    learner = Learner(objectives.DDPGLoss(actor, critic()), compile=False)
+    learner.update(make_batch())
+    actor.module[2] = nn.Linear(8, 2)
+    for _ in range(2):
+        with pytest.raises(InputError, match="of actor_network was replaced"):
+            learner.update(make_batch())
+
+
+def one_phase(objective=lambda batch: batch["action"].sum(), **options):
+    point = Point()
+    options = {"name": "x", "weights": [point.x]} | options
+    return Learner(point, phases=[Phase(objective=objective, **options)], compile=False)
+
+
+@pytest.mark.parametrize(
+    ("action", "message"),
+    [
+        (lambda: Learner(Point(), phases=[]), "one Phase or more"),
+        (lambda: Learner(Point(), phases=Point().phases() * 2), "named 'x', which is taken"),
+        (lambda: one_phase(name="loss"), "named 'loss'"),
+        (lambda: one_phase(weights=None), "needs weights"),
+        (lambda: one_phase(every=0), "every is 0"),
+        (lambda: one_phase(None), "has no objective, so leave weights out"),
+        (lambda: one_phase(scheduler=object()), "leave scheduler out"),
+        (lambda: one_phase(optimizer=torch.optim.SGD(Point().parameters())), "leave weights out"),
+        (lambda: one_phase(lambda batch: batch["action"]).update(make_batch()), r"\[12, 2\]"),
+        (lambda: one_phase(lambda batch: batch).update(make_batch()), "Name what it should"),
+        (lambda: setattr(one_phase(), "compile", True), "Build a new one"),
+        (
+            lambda: one_phase().learn(
+                make_buffer(sampler=PrioritizedSampler(64, alpha=1, beta=1)), 1
+            ),
+            "no priorities",
+        ),
+        (lambda: setattr(one_phase(), "tau", 2), "tau is 2"),
+    ],
+)
+def test_bad_input_is_named(action, message):
+    with pytest.raises(InputError, match=message):
+        action()
