@@ -93,8 +93,8 @@ def decision(actor: ActorFactory, architecture: Architecture, weights: Weights) 
         network = actor(architecture)
     if "action" not in getattr(network, "out_keys", ()):
         raise InputError(
-            f"{short_name(actor)} returned a {type(network).__name__}, but must return a TensorDict "
-            "module that writes 'action'."
+            f"{short_name(actor)} returned a {type(network).__name__}, but must return a "
+            "TensorDict module that writes 'action'."
         )
     try:
         network.load_state_dict(weights)
