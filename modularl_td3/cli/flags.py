@@ -89,10 +89,10 @@ class _ReadTable(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, values: Any, option: Any = None) -> None:
         table = getattr(namespace, self.dest, {})
         for word in values:
-            if not (pair := re.fullmatch(r"(\w+)=(.*)", word, re.DOTALL)):
+            name, equals, text = word.partition("=")
+            if not (equals and name.isidentifier()):
                 _refuse_swallowed_env(parser, option, values)
                 parser.error(f"{option} takes words such as g=9.81, but got {word}")
-            name, text = pair.groups()
             if name in table:
                 parser.error(f"{option} gives {name} twice")
             if re.match(r"[\w.+-]*,\s*\w+=", text):

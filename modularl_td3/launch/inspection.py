@@ -18,9 +18,10 @@ from modularl_td3.recipes.spaces import Spaces
 ROWS = 7  # unlike any likely width, so that a transposed shape shows
 
 
-def made_up(spaces: Spaces, rows: int) -> TensorDict:
-    """Return transitions of random numbers, with zeros for whatever else."""
-    batch = spaces.transition().expand(rows).clone()
+def made_up(example: TensorDictBase, rows: int, seed: int = 0) -> TensorDict:
+    """Return rows like `example`: random numbers, and zeros for whatever else."""
+    torch.manual_seed(seed)
+    batch = example.expand(rows).clone()
     return batch.apply(lambda value: value.uniform_() if value.is_floating_point() else value)
 
 
@@ -44,8 +45,7 @@ class Inspection:
                 f"{self.title} writes {_listed(network.out_keys)}, but must write "
                 f"{_listed(missing)}. Change its out_keys."
             )
-        torch.manual_seed(0)
-        batch = made_up(self.spaces, ROWS).select(*network.in_keys)
+        batch = made_up(self.spaces.transition().select(*network.in_keys), ROWS)
         outputs = self._outputs(network, batch)
         self._check_outputs(outputs)
         self._check_rows_are_independent(network.eval(), batch)
@@ -105,7 +105,7 @@ class Inspection:
         except (RuntimeError, ValueError, TypeError, IndexError) as error:
             shapes = ", ".join(f"{dotted(k)} {list(v.shape)}" for k, v in batch.items(True, True))
             raise InputError(
-                f"{self.title} fails on a batch of {ROWS} ({shapes}): {error.__cause__ or error}. "
+                f"{self.title} fails on a batch of {ROWS} ({shapes}): {error}. "
                 "Size it by the architecture's observation_size and action_size."
             ) from error
         return [result[key] for key in self.writes]
@@ -132,7 +132,7 @@ class Inspection:
 
     def _check_rows_are_independent(self, network: nn.Module, batch: TensorDictBase) -> None:
         """This finds a hidden state in an attribute, and an RNN that takes the rows for steps."""
-        other = made_up(self.spaces, ROWS).select(*batch.keys(True, True))
+        other = made_up(batch[0], ROWS, seed=1)
         other[-1] = batch[-1]
         pairs = zip(self._outputs(network, batch), self._outputs(network, other), strict=True)
         if not all(one[-1].allclose(two[-1], atol=1e-6, equal_nan=True) for one, two in pairs):

@@ -37,7 +37,7 @@ def resolve(*layers: Mapping[str, Any]) -> Recipe:
             are_tables = isinstance(value, dict) and isinstance(values[key], dict)
             values[key] = values[key] | value if are_tables else value
         origins |= dict.fromkeys(layer, rank)
-    recipe = kind(**values | {"recipe": name})
+    recipe = replace(kind(**values), recipe=name)
     _refuse_ignored(recipe, origins)
     recipe = _with_envs(recipe, origins)
 

@@ -21,7 +21,8 @@ ADJUSTABLE = {
 
 def saved_settings(recipe: Recipe) -> Values:
     """Every value is spelt out, so that later changes of a preset cannot alter the run."""
-    saved, known = {}, settings_of(type(recipe))
+    known = settings_of(type(recipe))
+    saved: Values = {}
     for name, value in applied(recipe).items():
         if known[name].is_part:
             saved[name] = short_name(value)

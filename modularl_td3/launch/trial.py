@@ -14,6 +14,7 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from modularl_td3.errors import InputError
 from modularl_td3.launch.inspection import Inspection, made_up
 from modularl_td3.launch.resolve import (
+    Values,
     applied,
     as_text,
     defaults_of,
@@ -60,7 +61,7 @@ class Trial:
         self.called: set[str] = set()
         self.networks: dict[str, tuple[Architecture, str]] = {}  # what each got, and what came out
         parts = parts_of(with_parts_imported(recipe))
-        checked = {name: self._checked(name, part) for name, part in parts.items()}
+        checked: Values = {name: self._checked(name, part) for name, part in parts.items()}
         watched = _noting_reads(replace(self.recipe, **checked), self.read)
         watched.derived(recipe.num_envs or 1)
         self.algorithm = watched.assemble(self.spaces)
@@ -76,7 +77,7 @@ class Trial:
                 f"The loss of {self.recipe.recipe} holds no weight of the actor, which would never "
                 "learn. Build it from the actor that it is given."
             )
-        batch = made_up(self.spaces, self.recipe.batch_size).to(device)
+        batch = made_up(self.spaces.transition(), self.recipe.batch_size).to(device)
         batch["is_init"] = torch.ones_like(batch["next", "done"])
         try:
             with torch.no_grad(), set_exploration_type(ExplorationType.RANDOM):

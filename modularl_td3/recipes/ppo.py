@@ -33,7 +33,7 @@ class PPORecipe(td3.Recipe, section="PPO"):
     entropy_weight: float = td3.setting(0.01, "the weight of the entropy bonus")
     epochs: int = td3.setting(10, "passes over each collected batch", positive=True)
 
-    frames_per_batch = 2048
+    frames_per_batch: int | None = 2048
     history = 8
     actor: Callable = td3.setting(
         "modularl_td3:make_categorical_actor",

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import MISSING, dataclass, field, fields
-from functools import cache
 from types import NoneType, UnionType
 from typing import Any, ClassVar, Union, dataclass_transform, get_args, get_origin, get_type_hints
 
@@ -31,7 +30,7 @@ def setting(default: Any, help: str, **limits: Any) -> Any:
     >>> Penalised.penalty
     0.1
     """
-    return field(default=default, metadata={"rule": Rule(help, **limits)})
+    return field(default=_hashable(default), metadata={"rule": Rule(help, **limits)})
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True)
@@ -39,6 +38,7 @@ class Settings:
     """Each subclass is a frozen dataclass. `section` heads its new settings in `--help`."""
 
     section: ClassVar[str]
+    _described: ClassVar[dict[str, Setting]]
 
     def __init_subclass__(cls, section: str | None = None) -> None:
         cls.section = section or cls.__name__
@@ -51,13 +51,20 @@ class Settings:
                     f"{cls.__name__}.{name} has no annotation, and no base class has that setting. "
                     f"Annotate it with its type, or with ClassVar. {suggest(name, inherited)}"
                 )
+        for name in own.keys() & vars(cls).keys():
+            if ClassVar not in (hints[name], get_origin(hints[name])):
+                setattr(cls, name, _hashable(vars(cls)[name]))
         cls.__annotations__ = own
         dataclass(frozen=True, kw_only=True)(cls)
+        cls._described = _describe(cls)
 
 
-@cache
-def settings_of(kind: Any) -> dict[str, Setting]:
-    """Describe a class's settings. One that only changes a default keeps its parent's rule."""
+def settings_of(kind: type[Settings]) -> dict[str, Setting]:
+    return kind._described
+
+
+def _describe(kind: Any) -> dict[str, Setting]:
+    """A setting that only changes a default keeps its parent's rule."""
     described: dict[str, Setting] = {}
     hints = get_type_hints(kind)
     for own in fields(kind):
@@ -91,6 +98,17 @@ def _type(name: str, hint: Any) -> dict[str, Any]:
         f"The setting {name} is annotated {hint}, but must be a bool, int, float, str, dict, "
         "Callable or a tuple of numbers or of names, such as tuple[int, ...]. It may allow None."
     )
+
+
+class _Table(dict):
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+
+def _hashable(default: Any) -> Any:
+    """A dataclass refuses any other default. Each run converts it to a copy of its own."""
+    if isinstance(default, dict):
+        return _Table(default)
+    return tuple(default) if isinstance(default, list) else default
 
 
 def _looks_like_a_setting(cls: type, name: str, value: object) -> bool:

@@ -25,7 +25,7 @@ def name_of(function: Callable[..., Any]) -> str:
         # Other objects would show their addresses.
         shown = [f"{name}{plain(value)!r}" for name, value in given if is_literal(plain(value))]
         called = name_of(function.func)
-        name = f"{called.strip('<>').removesuffix('()')}({', '.join(shown)})"
+        name = f"{called[1:-1] if called[0] == '<' else called[:-2]}({', '.join(shown)})"
         return name if called.endswith("()") and len(shown) == len(given) else f"<{name}>"
     named = function if hasattr(function, "__qualname__") else type(function)
     home = str(named.__module__)
@@ -91,9 +91,10 @@ def plain(value: Any) -> Any:
 
 def _arguments(setting: str, name: str, text: str) -> tuple[list[Any], dict[str, Any]]:
     with suppress(ValueError, SyntaxError, TypeError):
-        call = ast.parse(f"f{text}", mode="eval").body
-        if isinstance(call, ast.Call) and isinstance(call.func, ast.Name):
-            keywords = {str(given.arg): ast.literal_eval(given.value) for given in call.keywords}
+        call: Any = ast.parse(f"f{text}", mode="eval").body
+        is_call = isinstance(call, ast.Call) and isinstance(call.func, ast.Name)
+        if is_call and all(given.arg for given in call.keywords):
+            keywords = {given.arg: ast.literal_eval(given.value) for given in call.keywords}
             return list(map(ast.literal_eval, call.args)), keywords
     raise InputError(
         f"{setting} is {name}, but its arguments must be Python literals, "

@@ -107,7 +107,7 @@ class OffPolicy(Algorithm):
         pruner: ActorPruner | None = None,
     ) -> None:
         warmup = RandomWarmup(action_spec, steps=warmup_steps)
-        exploration = [warmup] if noise is None else [noise, warmup]
+        exploration: list[nn.Module] = [warmup] if noise is None else [noise, warmup]
         super().__init__(actor, architecture, network, learner, exploration)
         self.memories, self.replay_buffer = memories, memories.main
         self.warmup_steps = warmup_steps

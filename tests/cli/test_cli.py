@@ -7,6 +7,7 @@ from tensordict import TensorDict
 
 from modularl_td3 import load_policy
 from modularl_td3.cli import main
+from modularl_td3.cli.parser import parse
 from modularl_td3.storage.settings_file import read_settings
 from tests.recipes.runs import assert_same_run, python
 
@@ -14,6 +15,7 @@ TRAIN = (
     "train Pendulum-v1 --steps 1e2 --hidden-sizes 8 8 --warmup_steps 50 --updates-per-step 0.1 "
     "--no-compile --eval-episodes 2"
 )
+LIGHT = "tests.recipes.without_torch:Light"
 
 
 @pytest.fixture
@@ -28,12 +30,42 @@ def command(tmp_path, monkeypatch, capsys):
     return run
 
 
-@pytest.mark.parametrize("line", ["--help", "train --help", "train X --gamma 2", "eval nowhere"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("--help", "train --help", "train X --gamma 2", "eval nowhere"),
+        *(f"train --recipe {LIGHT} --help", f"train X --recipe {LIGHT} --weight 2"),
+    ],
+)
 def test_help_and_refusals_come_without_torch(line):
     done = python("-X", "importtime", "-m", "modularl_td3", *line.split())
     assert done.returncode == (0 if "help" in line else 2)
     assert " argparse\n" in done.stderr
     assert " torch\n" not in done.stderr
+
+
+@pytest.mark.parametrize("flag", [f"--recipe {LIGHT}", f"--recipe={LIGHT}", "--config mine.toml"])
+def test_the_help_shows_an_own_recipes_settings(flag, command, tmp_path, capsys):
+    (tmp_path / "mine.toml").write_text(f'recipe = "{LIGHT}"')
+    with pytest.raises(SystemExit):
+        command(f"train {flag} --help")
+    text = " ".join(capsys.readouterr().out.split())
+    assert "Light: --weight X 100% of the actor's loss is scaled by it [0.5]" in text
+
+
+def test_a_table_and_lists_are_read_from_flags():
+    line = "train X --env-kwargs g=5.0 n=3 on=true name=a,b size=(1,2) --env-kwargs limit=None"
+    flags = parse([*line.split(), "--actor-keys", "a,b.c", "--adam-betas", "0", ".9"])
+    table = {"g": 5.0, "n": 3, "on": True, "name": "a,b", "size": (1, 2), "limit": None}
+    assert repr(flags["env_kwargs"]) == repr(table)
+    assert (flags["actor_keys"], flags["adam_betas"]) == (["a", "b.c"], [0, 0.9])
+
+
+def test_env_kwargs_from_flags_join_those_of_a_file_and_the_preset_stays(command, tmp_path):
+    (tmp_path / "plant.toml").write_text("[env_kwargs]\ng = 1.0\nmax_episode_steps = 9")
+    command(f"{TRAIN} --config plant.toml --env-kwargs g=2.5 --out run")
+    saved = read_settings("run/settings.toml")
+    assert (saved["env_kwargs"], saved["gamma"]) == ({"g": 2.5, "max_episode_steps": 9}, 0.98)
 
 
 def test_a_normal_run_prints_only_its_own_lines(tmp_path):
@@ -83,6 +115,15 @@ def test_saved_settings_reproduce_the_run_and_flags_override_them(command, tmp_p
         ("train Pendulum-v1 --learning-rate 1", "Did you mean '--lr'"),
         ("train --hidden-sizes 8 8 Pendulum-v1", "put Pendulum-v1 first"),
         ("train Pendulum-v1 --normalize true", "A switch takes no value"),
+        ("train --env-kwargs g=1 Pendulum-v1", "put Pendulum-v1 first"),
+        ("train Pendulum-v1 --env-kwargs g 1", "takes words such as g=9.81"),
+        ("train Pendulum-v1 --env-kwargs g=1,m=2", "with a space"),
+        ("train Pendulum-v1 --env-kwargs g=1 g=2", "gives g twice"),
+        ("train Pendulum-v1 --env-kwargs gravity=1", "env_kwargs has 'gravity'"),
+        ("train Pendulum-v1 --recipe nowhere:Mine", "cannot be imported"),
+        ("train Pendulum-v1 --actor nowhere:actor", "cannot be imported"),
+        ("train Pendulum-v1 --adam-betas 0.9", "a list of 2"),
+        ("train Pendulum-v1 --adam-betas 0.9 1", "below 1"),
         ("resume nowhere --no-compile", "from its settings.toml"),
         ("resume nowhere", "is not a run"),
         ("fly", "invalid choice"),

@@ -13,6 +13,7 @@ import torch
 
 from modularl_td3 import InputError, RunError, resume, train
 from modularl_td3.recipes.catalog import RECIPES
+from modularl_td3.storage import versions
 from modularl_td3.storage.metrics_file import read_metrics
 from modularl_td3.storage.settings_file import read_settings, write_settings
 from modularl_td3.training.checkpoints import Checkpoints
@@ -178,3 +179,36 @@ def test_twenty_kills_change_nothing(tmp_path):
     assert during_a_save >= 5
     resume(killed)
     assert_same_run(killed, tmp_path / "whole")
+
+
+def test_a_setting_that_is_younger_than_the_run_may_be_written_in_at_its_default(tmp_path):
+    path = shutil.copytree(ROOT / "tests" / "stored_runs" / "v1" / "dqn", tmp_path / "run")
+    saved = read_settings(path / "settings.toml")
+    write_settings(path / "settings.toml", saved | {"adam_betas": [0.5, 0.9]})
+    with pytest.raises(InputError, match=r"adam_betas is now .* trained with \[0.9, 0.999\]"):
+        resume(path, steps=80)
+    write_settings(path / "settings.toml", saved | {"adam_betas": [0.9, 0.999]})
+    assert resume(path, steps=80).step == 80
+
+
+def test_a_run_resumes_though_it_switched_off_part_of_its_preset(tmp_path):
+    train("PendulumNoVel-v1", **TINY_REPLAY | {"preset": True}, history=0, steps=40, out=tmp_path)
+    assert resume(tmp_path, steps=60).step == 60
+
+
+def test_the_loops_state_is_migrated_or_named_as_newer(tmp_path, monkeypatch):
+    def add_steps(state):
+        return state | {"step": state["step"] + 1000}
+
+    train(Walk, **TINY_REPLAY, steps=40, out=tmp_path)
+    checkpoints = Checkpoints(tmp_path / "checkpoints")
+    state = checkpoints.load()
+    version = state.pop("format_version")
+    checkpoints.save(state, 40)
+    with monkeypatch.context() as patched:
+        patched.setitem(versions.MIGRATIONS, "loop", [add_steps])
+        with pytest.raises(InputError, match="has done 1,040"):
+            resume(tmp_path, steps=60)
+    checkpoints.save(state | {"format_version": version + 1}, 40)
+    with pytest.raises(InputError, match=f"format version {version + 1}, which is newer"):
+        resume(tmp_path, steps=60)
