@@ -63,8 +63,10 @@ class SAC(td3.OffPolicyRecipe):
             loss_function="l2",
         )
         loss.make_value_estimator(gamma=self.gamma)
+        adam = {"betas": self.adam_betas, "eps": self.adam_eps}
         return td3.Learner(
             loss,
+            phases=[td3.Phase("sac", loss, loss.parameters, moves_targets=True, **adam)],
             lr=self.learning_rate(),
             tau=self.tau,
             batch_size=self.batch_size,

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from modularl_td3.launch.runs import resume as resume
     from modularl_td3.launch.runs import train as train
     from modularl_td3.learners.dqn import DQNLearner as DQNLearner
+    from modularl_td3.learners.learner import Learner as Learner
     from modularl_td3.learners.ppo import PPOLearner as PPOLearner
     from modularl_td3.learners.pruning import ActorPruner as ActorPruner
     from modularl_td3.learners.stepper import TD3Stepper as TD3Stepper
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from modularl_td3.modules.networks import make_value_network as make_value_network
     from modularl_td3.objectives.categorical import CategoricalTD3Loss as CategoricalTD3Loss
     from modularl_td3.objectives.noise import TargetNoise as TargetNoise
+    from modularl_td3.objectives.phase import Phase as Phase
     from modularl_td3.objectives.soft_update import SoftUpdate as SoftUpdate
     from modularl_td3.objectives.td3 import TD3Loss as TD3Loss
     from modularl_td3.policies.loading import load_policy as load_policy
@@ -66,11 +68,13 @@ _HOMES = {
     "GaussianNoise": "modules.exploration",
     "HistoryWindow": "modules.history",
     "InputError": "errors",
+    "Learner": "learners.learner",
     "NStep": "replay.nstep",
     "OUNoise": "modules.exploration",
     "OffPolicyRecipe": "recipes.off_policy",
     "PPOLearner": "learners.ppo",
     "PPORecipe": "recipes.ppo",
+    "Phase": "objectives.phase",
     "PrioritizedSampler": "replay.prioritized",
     "RecentMemory": "replay.ring",
     "Recipe": "recipes.base",

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from tensordict.nn import TensorDictModule
     from torchrl.data import TensorSpec
 
+    from modularl_td3.learners.learner import Learner
     from modularl_td3.modules.architecture import Architecture
     from modularl_td3.recipes.spaces import Spaces
     from modularl_td3.training.algorithms import Algorithm
@@ -78,7 +79,7 @@ class Recipe(RunSettings, section="Networks and learning"):
 
     def make_learner(
         self, actor: TensorDictModule, architecture: Architecture, action_spec: TensorSpec
-    ) -> Any:
+    ) -> Learner:
         """Return the `Learner` that trains `actor`, which is on the run's device."""
         raise InputError(
             f"The recipe {self.recipe} has no make_learner(self, actor, architecture, "
@@ -118,9 +119,11 @@ class Recipe(RunSettings, section="Networks and learning"):
         return OnPolicy(self.actor, spaces.architecture, network, learner)
 
     def _network_and_learner(self, spaces: Spaces) -> tuple[TensorDictModule, Any]:
+        from modularl_td3.learners.learner import Learner
+
         network = self.actor(spaces.architecture).to(spaces.device)
         learner = self.make_learner(network, spaces.architecture, spaces.action_spec)
-        if not hasattr(learner, "critic_updates"):
+        if not isinstance(learner, Learner):
             raise InputError(
                 f"make_learner of {self.recipe} returned a {type(learner).__name__}. "
                 "Return a Learner, as in Learner(loss)."
