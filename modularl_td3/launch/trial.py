@@ -44,6 +44,7 @@ def tried(recipe: Recipe, spaces: Spaces) -> Recipe:
         with warnings.catch_warnings(action="ignore"):  # the real run gives them
             trial = Trial(recipe, spaces)
             trial.learn()
+            trial.require_resumable()
             ignoring = {name: trial.networks_ignoring(name) for name in _network_settings(recipe)}
     finally:
         GlobalRNGState().load_state_dict(generators)
@@ -93,6 +94,17 @@ class Trial:
                 f"{last[-1].filename}, line {last[-1].lineno}. {type(error).__name__}: {error}"
             ) from error
         require_own_names(metrics, algorithm)
+
+    def require_resumable(self) -> None:
+        """Call it after `learn`, which may have added to the state."""
+        fresh = Trial(self.recipe, self.spaces).algorithm.learner
+        try:
+            fresh.load_state_dict(self.algorithm.learner.state_dict())
+        except RuntimeError as error:
+            raise InputError(
+                "The run could not be resumed, as learning changes which weights and buffers there "
+                f"are. Create them all in __init__. {error}"
+            ) from error
 
     def networks_ignoring(self, name: str) -> list[str]:
         """Return the networks that are built the same without a setting that reaches them."""

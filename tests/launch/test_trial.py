@@ -46,6 +46,12 @@ class BareValue(td3.TD3Loss):
         return tensordict["bonus"]
 
 
+class Growing(td3.TD3Loss):
+    def value_loss(self, tensordict):
+        self.register_buffer("late", torch.zeros(()))
+        return super().value_loss(tensordict)
+
+
 class NoLearner(td3.OffPolicyRecipe):
     def make_learner(self, actor, architecture, action_spec):
         return td3.TD3Loss(actor, self.make_critic(architecture), action_spec=action_spec)
@@ -88,6 +94,7 @@ class OtherActor(Forgetful):
         ({"loss": lambda *networks, **options: None}, "loss is a"),
         ({"loss": BareValue}, r"test_trial.py, line \d+. KeyError: .*bonus"),
         ({"loss": partial(own.Reporting, name="episodes")}, "scalar 'episodes', but the run has"),
+        ({"loss": Growing}, r"(?s)could not be resumed.*loss.late"),
         ({"recipe": td3.TD3Loss}, "or a subclass of Recipe"),
         ({"recipe": td3.TD3Recipe()}, "an instance of TD3Recipe"),
         ({"recipe": td3.OffPolicyRecipe}, "has no make_learner"),

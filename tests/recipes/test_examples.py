@@ -12,7 +12,9 @@ from modularl_td3.cli import main
 from modularl_td3.storage.metrics_file import read_metrics
 from tests.recipes.runs import ROOT
 
-pytestmark = pytest.mark.filterwarnings("error:(?!Found no C.. compiler).*(eagerly|uncompiled|no effect)")
+pytestmark = pytest.mark.filterwarnings(
+    "error:(?!Found no C.. compiler).*(eagerly|uncompiled|no effect)"
+)
 
 SHORT = "--warmup-steps 50 --updates-per-step 0.1 --batch-size 8 --buffer-size 200 --eval-every 0"
 EXAMPLES = {
