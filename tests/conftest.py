@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from modularl_td3 import console
+
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
 
@@ -18,8 +20,13 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def no_notice_given(monkeypatch):
+    monkeypatch.setattr(console, "_notices", set())
+
+
 @pytest.fixture
 def no_compiler(monkeypatch):
-    """Captured steps are traced and replayed, which takes a second where compiling takes 15."""
+    """Captured steps are traced, and their graphs run uncompiled."""
     importlib.import_module("torch._inductor.config")  # it reads CXX once, for all later tests
     monkeypatch.setenv("CXX", "no-such-compiler")

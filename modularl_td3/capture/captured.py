@@ -3,12 +3,13 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from modularl_td3.capture.guard import Guard, surroundings
-from modularl_td3.capture.program import Program, build_program, summary
+from modularl_td3.capture.program import Program, Run, build_program, summary
 from modularl_td3.capture.recorder import as_if_compiling, record
 from modularl_td3.capture.threads import alone, capturing, stepping
 from modularl_td3.capture.trace import Trace, trace
@@ -22,7 +23,7 @@ class Variant(NamedTuple):
     guard: Guard
     graph: tuple  # equal for two traces that do the same to the same memory
     held: tuple  # so that nothing else gets the addresses in `graph`
-    run: Callable[..., Any]
+    program: "_Structured"
 
 
 class Captured:
@@ -61,7 +62,7 @@ class Captured:
         self.enabled = enabled
         self._guard: Guard | None = None
         self._variants: dict[tuple, Variant] = {}
-        self._current: dict[tuple, Callable[..., Any]] = {}  # the variants of `_guard`
+        self._current: dict[tuple, _Structured] = {}  # the variants of `_guard`
         self._logs: set[str] = set()  # paths, as the guard has them
         self._idle_optimizers: set[str] = set()
         self._unsettled = False  # whether the last rehearsal changed what is watched
@@ -76,17 +77,17 @@ class Captured:
                 return self._repeated(arguments)
             if not self.enabled:
                 return self.step(*arguments)
-            run = self._find(arguments)
-            if run is None:
+            program = self._find(arguments)
+            if program is None:
                 with alone():
                     if not self.enabled:  # another thread may have been here first
                         return self.step(*arguments)
-                    run = self._find(arguments)
-                    if run is None:
+                    program = self._find(arguments)
+                    if program is None:
                         return self._capture(arguments)
             if self._repeating:
-                self._repeated = run
-            return run(arguments)
+                self._repeated = program.repeat
+            return program.run(arguments)
 
     @contextmanager
     def repeating(self) -> Iterator[None]:
@@ -101,16 +102,16 @@ class Captured:
         """A copy has other tensors, so it starts without graphs."""
         return vars(Captured(self.step, name=self.name, watch=self.watch, enabled=self.enabled))
 
-    def _find(self, arguments: tuple[Value, ...]) -> Callable[..., Any] | None:
+    def _find(self, arguments: tuple[Value, ...]) -> "_Structured | None":
         if self._guard is None or not self._guard.holds():
             self._guard, self._current = Guard(self.watch, self._logs | self._idle_optimizers), {}
         signature = _signatures(arguments)
-        run = self._current.get(signature)
-        if run is None:
+        program = self._current.get(signature)
+        if program is None:
             variant = self._variants.get((self._guard.key, signature))
             if variant is not None and variant.guard.arrays_hold():  # a graph may share theirs
-                run = self._current[signature] = variant.run
-        return run
+                program = self._current[signature] = variant.program
+        return program
 
     def _capture(self, arguments: tuple[Value, ...]) -> Any:
         before = Guard(self.watch, self._logs)
@@ -165,11 +166,11 @@ class Captured:
             before.restore()
             self._give_up(obstacle)
             return self.step(*arguments)
-        return self._add_variant(before, traced, arguments, result)(arguments)
+        return self._add_variant(before, traced, arguments, result).run(arguments)
 
     def _add_variant(
         self, guard: Guard, traced: Trace, arguments: tuple[Value, ...], result: Value | None
-    ) -> Callable[..., Any]:
+    ) -> "_Structured":
         generators = traced.graph.graph.find_nodes(op="get_attr")
         graph = (
             traced.graph.code,
@@ -181,15 +182,15 @@ class Captured:
         )
         twin = next((v for v in reversed(self._variants.values()) if v.graph == graph), None)
         if twin is None:
-            run = _with_structure(build_program(traced, self.name), traced.used, result)
+            program = _Structured(build_program(traced, self.name), traced.used, arguments, result)
         else:
-            run = twin.run
+            program = twin.program
             self._logs |= guard.appended(twin.guard)  # they grew, and the step did not care
         self._guard = guard = Guard(self.watch, self._logs | self._idle_optimizers)
         self._current = {}
         held = (traced.graph, traced.state)
-        self._variants[guard.key, _signatures(arguments)] = Variant(guard, graph, held, run)
-        return run
+        self._variants[guard.key, _signatures(arguments)] = Variant(guard, graph, held, program)
+        return program
 
     def _too_many_variants(self) -> str:
         now = Guard(self.watch, self._logs | self._idle_optimizers)
@@ -239,14 +240,25 @@ def _unflatten(like: Iterable[Value], tensors: Iterable[Tensor]) -> list[Value]:
     return [{key: next(rest) for key in v} if isinstance(v, dict) else next(rest) for v in like]
 
 
-def _with_structure(program: Program, used: list[int], like: Value | None) -> Callable[..., Any]:
-    keys = list(like) if isinstance(like, dict) else None
+class _Structured:
+    """A program that takes and returns what the step does."""
 
-    def run(arguments: tuple[Value, ...]) -> Any:
-        tensors = _flatten(arguments)
-        results = program([tensors[index].contiguous() for index in used])
-        if keys is not None:
-            return dict(zip(keys, results, strict=True))
+    def __init__(
+        self, program: Program, used: list[int], arguments: tuple[Value, ...], result: Value | None
+    ) -> None:
+        places = [
+            (position, key)
+            for position, value in enumerate(arguments)
+            for key in (value if isinstance(value, dict) else [None])
+        ]
+        self._places = [places[index] for index in used]
+        self._keys = list(result) if isinstance(result, dict) else None
+        self.run, self.repeat = (partial(self._call, function) for function in program)
+
+    def _call(self, function: Run, arguments: tuple) -> Any:
+        results = function(
+            [arguments[n] if key is None else arguments[n][key] for n, key in self._places]
+        )
+        if self._keys is not None:
+            return dict(zip(self._keys, results, strict=True))
         return results[0] if results else None
-
-    return run

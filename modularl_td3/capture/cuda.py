@@ -5,11 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from modularl_td3.capture.cpu import INDUCTOR_OPTIONS
 from modularl_td3.capture.trace import Trace
 from modularl_td3.console import working
 
 WARM_UP_RUNS = 3
+# Random numbers come from torch's own generator: eager and compiled runs see the same noise.
+INDUCTOR_OPTIONS = {"fallback_random": True}
 
 
 def compile_kernels(trace: Trace) -> Callable[[], list[Tensor]]:

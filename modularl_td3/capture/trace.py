@@ -1,7 +1,8 @@
 """Records a step as a flat graph of tensor operations, with all its state as inputs."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -48,6 +49,21 @@ def trace(step: Callable[..., list[Tensor]], arguments: list[Tensor]) -> Trace:
     used = [index for index in kept if index < len(arguments)]
     state = [state[index - len(arguments)] for index in kept[len(used) :]]
     return Trace(graph, used, [arguments[index] for index in used], state, recording.undo)
+
+
+@contextmanager
+def as_traced() -> Iterator[None]:
+    """The modes in which to run a graph's operations. Its casts are already among them.
+
+    No tensor requires a gradient, but an LSTM returns its workspace only if gradients are enabled.
+    """
+    casting = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+    with torch.enable_grad():
+        if casting:
+            with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+                yield
+        else:
+            yield
 
 
 def _lift_state(module: fx.GraphModule, recording: Recording) -> list[Tensor]:

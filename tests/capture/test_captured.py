@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from modularl_td3.capture import Captured, captured, cpu
+from modularl_td3.capture import Captured, captured
 from modularl_td3.capture.cuda import compile_kernels
 from modularl_td3.capture.trace import trace
 
@@ -177,29 +177,12 @@ def test_an_error_in_the_step_is_raised_and_changes_nothing():
     assert state == 0
 
 
-def test_a_failing_compiler_is_reported(monkeypatch, tmp_path):
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(cpu, "_build", lambda *_: 1 / 0)
-    with pytest.warns(UserWarning, match="Compiling the step failed.*ZeroDivisionError"):
-        assert Captured(torch.neg, name="step")(torch.ones(1)) == -1
-
-
 @pytest.mark.compiles
-def test_compiled_agrees_with_eager_and_is_cached(monkeypatch, tmp_path):
-    monkeypatch.setattr(cpu, "cache_directory", lambda: tmp_path)
-    expected, _ = run(False)
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        torch.testing.assert_close(run(True)[0], expected)
-
-        (package,) = tmp_path.glob("*.pt2")
-        whole, rebuilt = package.read_bytes(), []
-        monkeypatch.setattr(cpu, "_build", lambda _, path: rebuilt.append(path.write_bytes(whole)))
-        torch.testing.assert_close(run(True)[0], expected)
-        assert not rebuilt
-
-        package.write_bytes(whole[:1000])
-        torch.testing.assert_close(run(True)[0], expected)
-        assert len(rebuilt) == 1
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("change", ["tensor in place", "new storage", "eval mode"])
+def test_compiled_agrees_with_eager(change):
+    change, _ = CHANGES[change]
+    torch.testing.assert_close(run(True, change)[0], run(False, change)[0])
 
 
 @pytest.mark.compiles

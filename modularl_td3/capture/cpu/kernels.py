@@ -1,0 +1,187 @@
+"""Writes a loop as a C++ function that does the tasks from `begin` to `end`.
+
+Addresses are arguments, so that loops which differ in nothing else share one function. A task
+gives the same bits whichever thread does it.
+"""
+
+import math
+from collections.abc import Container
+from dataclasses import dataclass
+
+import torch
+
+from modularl_td3.capture.cpu.formulas import C_TYPES, REDUCTIONS, identity
+from modularl_td3.capture.cpu.steps import Buffer, Expression, Formula, Loop, View
+
+STRIP = 64  # elements: a whole number of vectors of any type
+SHORTEST_VECTOR = 8
+LONGEST_FLOAT_SUM = 4096  # longer sums are kept in double precision
+
+
+@dataclass
+class Kernel:
+    body: str
+    addresses: list[View]  # the function gets the address of the first element of each
+    tasks: int
+    grain: int  # threads divide the tasks at multiples of this
+    work: int  # roughly, in operations on one element
+
+
+def write_kernel(loop: Loop, read_elsewhere: Container[Buffer]) -> Kernel:
+    """Stores to temporary buffers are left out unless another step reads them."""
+    dims = range(len(loop.shape))
+    vector = dims[-1] if dims else None
+    if dims and loop.shape[-1] < SHORTEST_VECTOR:
+        vector = max(reversed(dims), key=lambda dim: loop.shape[dim])
+    body = _Body(vector)
+    if loop.reduction:
+        lines, tasks, grain = _reduction(loop, body)
+    else:
+        lines, tasks, grain = _elementwise(loop, body, read_elsewhere)
+    pointers = [
+        f"auto* p{n} = ({_stored_type(dtype)}*)arguments[{n}];"
+        for n, (_, dtype, _) in enumerate(body.pointers)
+    ]
+    addresses = [View(buffer, dtype, (), (), offset) for buffer, dtype, offset in body.pointers]
+    work = math.prod(loop.shape) * (len(body.inner) + 1)
+    return Kernel("\n".join(pointers + lines), addresses, tasks, grain, work)
+
+
+class _Body:
+    """The statements for one index. Those that are the same along the vector come before it."""
+
+    def __init__(self, vector: int | None) -> None:
+        self.vector = vector
+        self.pointers: dict[tuple, str] = {}
+        self.outer: list[str] = []
+        self.inner: list[str] = []
+        self.stored: dict[View, str] = {}
+        self._names: dict[tuple[str, torch.dtype], str] = {}
+        self._varying: set[str] = set()
+
+    def value(self, expression: Expression) -> str:
+        if isinstance(expression, Formula):
+            operands = [self.value(operand) for operand in expression.operands]
+            varies = not self._varying.isdisjoint(operands)
+            return self._define(expression.template.format(*operands), expression.dtype, varies)
+        if expression in self.stored:
+            return self.stored[expression]
+        varies = self.vector is not None and expression.strides[self.vector] != 0
+        if expression.shift is not None:
+            varies |= self.value(expression.shift) in self._varying
+        return self._define(self.element(expression), expression.dtype, varies)
+
+    def element(self, view: View) -> str:
+        terms = [f"i{dim} * {stride}" for dim, stride in enumerate(view.strides) if stride]
+        if view.shift is not None:
+            terms.append(self.value(view.shift))
+        if view.buffer is None:
+            return " + ".join([*terms, str(view.offset)])
+        key = (view.buffer, view.dtype, view.offset)
+        pointer = self.pointers.setdefault(key, f"p{len(self.pointers)}")
+        return f"{pointer}[{' + '.join(terms) or 0}]"
+
+    def _define(self, code: str, dtype: torch.dtype, varies: bool) -> str:
+        if (code, dtype) not in self._names:
+            name = self._names[code, dtype] = f"v{len(self._names)}"
+            (self.inner if varies else self.outer).append(f"{C_TYPES[dtype]} {name} = {code};")
+            if varies:
+                self._varying.add(name)
+        return self._names[code, dtype]
+
+
+def _elementwise(loop: Loop, body: _Body, needed: Container[Buffer]) -> tuple[list[str], int, int]:
+    shape, vector = loop.shape, body.vector
+    # A scatter may hit an element twice along these, so they go in order, on one thread.
+    ordered = [dim for dim, stride in enumerate(loop.stores[0].target.strides) if not stride]
+    if vector in ordered:
+        body.vector = vector = None
+    for target, value in loop.stores:
+        body.stored[target] = body.value(value)
+    stores = [
+        f"{body.element(target)} = {value};"
+        for target, value in body.stored.items()
+        if target.buffer and (target.buffer in needed or not target.buffer.temporary)
+    ]
+    rows = [dim for dim in range(len(shape)) if dim != vector and dim not in ordered]
+    count = math.prod(shape[dim] for dim in rows)
+    if vector is None:
+        return _tasks(shape, rows, _nest(shape, ordered, body.outer + stores)), count, 1
+    if count == 1 or count * STRIP * 8 <= shape[vector]:  # few long rows: a task is a column
+        lines = body.outer + _vector_loop(vector, "begin", "end", body.inner + stores)
+        return _nest(shape, rows + ordered, lines), shape[vector], STRIP
+    lines = body.outer + _vector_loop(vector, 0, shape[vector], body.inner + stores)
+    return _tasks(shape, rows, _nest(shape, ordered, lines)), count, 1
+
+
+def _reduction(loop: Loop, body: _Body) -> tuple[list[str], int, int]:
+    assert loop.reduction is not None
+    shape, vector, ((target, value),) = loop.shape, body.vector, loop.stores
+    dims = [dim for dim in range(len(shape)) if dim != vector]
+    rows = [dim for dim in dims if target.strides[dim]]
+    reduced = [dim for dim in dims if not target.strides[dim]]
+    kind = _stored_type(target.dtype)
+    adds = loop.reduction == "sum" and target.dtype.is_floating_point
+    if adds and math.prod(shape) > LONGEST_FLOAT_SUM * target.distinct:
+        kind = "double"
+    term, result = body.value(value), body.element(target)
+    start = identity(loop.reduction, target.dtype).template
+
+    def accumulate(total: str) -> list[str]:
+        combined = REDUCTIONS[str(loop.reduction)].format(total, f"({kind}){term}")
+        return [
+            *body.inner,
+            f"{total} = ({C_TYPES[target.dtype] if not adds else kind})({combined});",
+        ]
+
+    if vector is None or not target.strides[vector]:
+        lines = accumulate("total")
+        if vector is not None:
+            pragma = "#pragma omp simd reduction(+ : total)" if adds else ""
+            lines = _vector_loop(vector, 0, shape[vector], lines, pragma)
+        lines = [f"{kind} total = {start};", *_nest(shape, reduced, body.outer + lines)]
+        return _tasks(shape, rows, [*lines, f"{result} = total;"]), target.distinct, 1
+
+    # Along the rows of a matrix: a task keeps the totals of one strip of columns.
+    size, total = shape[vector], f"totals[i{vector} - first]"
+    strips = (*shape, math.ceil(size / STRIP))
+    width = min(size, STRIP)
+    last = f"first + {width}" if size % width == 0 else f"minimum(first + {width}, {size}LL)"
+    lines = [
+        f"Index first = i{len(shape)} * {width}, last = {last};",
+        f"{kind} totals[{width}];",
+        *_vector_loop(vector, "first", "last", [f"{total} = {start};"]),
+        *_nest(
+            shape, reduced, body.outer + _vector_loop(vector, "first", "last", accumulate(total))
+        ),
+        *_vector_loop(vector, "first", "last", [f"{result} = {total};"]),
+    ]
+    rows.append(len(shape))
+    return _tasks(strips, rows, lines), math.prod(strips[dim] for dim in rows), 1
+
+
+def _tasks(shape: tuple[int, ...], dims: list[int], lines: list[str]) -> list[str]:
+    """One task for each index of `dims`."""
+    indices = []
+    for place, dim in enumerate(dims):
+        inside = math.prod(shape[later] for later in dims[place + 1 :])
+        wrap = f" % {shape[dim]}" if place else ""
+        indices.append(f"Index i{dim} = (unsigned long long)task / {inside}{wrap};")
+    return ["for (Index task = begin; task < end; task++) {", *indices, *lines, "}"]
+
+
+def _nest(shape: tuple[int, ...], dims: list[int], lines: list[str]) -> list[str]:
+    for dim in reversed(dims):
+        lines = [f"for (Index i{dim} = 0; i{dim} < {shape[dim]}; i{dim}++) {{", *lines, "}"]
+    return lines
+
+
+def _vector_loop(
+    dim: int, first: object, last: object, lines: list[str], pragma: str = "#pragma omp simd"
+) -> list[str]:
+    return [pragma, f"for (Index i{dim} = {first}; i{dim} < {last}; i{dim}++) {{", *lines, "}"]
+
+
+def _stored_type(dtype: torch.dtype) -> str:
+    """Compilers vectorise loads of bytes more readily than those of `bool`."""
+    return C_TYPES[torch.uint8 if dtype == torch.bool else dtype]
