@@ -103,7 +103,10 @@ class NetworkHolder(BootstrappingLoss):
         """Return the weights that learn from one side's loss unless they are frozen."""
         params = self.actor_network_params if side == "actor" else self.qvalue_network_params
         held_out = self._held_out(side)
-        return [weight for weight in params.parameters() if id(weight) not in held_out]
+        weights = dict.fromkeys(
+            t for t in tensors_in(params).values() if isinstance(t, nn.Parameter)
+        )
+        return [weight for weight in weights if id(weight) not in held_out]
 
     def _held_out(self, side: str) -> set[int]:
         """Return the ids of the tensors that learn from the other side's loss alone."""
@@ -169,8 +172,7 @@ class NetworkHolder(BootstrappingLoss):
 
     def follow_networks(self) -> bool:
         """Take over what was replaced or frozen in the networks. Say if a weight was."""
-        self._actor.refresh()
-        replaced = self._actor.follow(self.actor_network_params)
+        replaced = self._actor.refresh() and self._actor.follow(self.actor_network_params)
         return self._critics.follow(self.qvalue_network_params) or replaced
 
     def _hold(self, name: str, network: nn.Module, params: TensorDictParams, delay: bool) -> None:

@@ -12,9 +12,9 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import dispatch
 from torch import Tensor
 
-from modularl_td3.columns import Columns
 from modularl_td3.objectives.base import NetworkHolder
 from modularl_td3.objectives.compiled import CompiledMethod
+from modularl_td3.objectives.critics import Weights
 from modularl_td3.objectives.phase import Phase
 from modularl_td3.objectives.recurrence import recurrent_layers, unrolling
 from modularl_td3.objectives.sharing import SharedResults, shared_layers
@@ -22,6 +22,7 @@ from modularl_td3.objectives.sharing import SharedResults, shared_layers
 Method = TypeVar("Method", bound=Callable[..., Any])
 Result = tuple[Tensor, dict[str, Tensor]]
 
+NETWORKS = ("actor_network_params.", "qvalue_network_params.")
 LOSSES = ("forward", "value_loss", "actor_loss")
 
 
@@ -29,7 +30,7 @@ LOSSES = ("forward", "value_loss", "actor_loss")
 class Call:
     """What the passes of one call have in common."""
 
-    critic_tensors: Columns
+    critics: Weights
     shared: SharedResults
     recurrent: bool
 
@@ -88,7 +89,7 @@ class CalledLoss(NetworkHolder):
     @contextmanager
     def updating(self) -> Iterator[None]:
         """Surround a learner's step, so that it is one call and moves no frozen weight."""
-        rows = self._critics.frozen_rows(self.qvalue_network_params)
+        rows = self._critics.frozen_rows()
         before = [row.clone() for row in rows]
         with self._new_call():
             yield
@@ -114,17 +115,21 @@ class CalledLoss(NetworkHolder):
         return torch.stack(terms).sum(), about
 
     def _phase_weights(self, side: str) -> list[Tensor]:
-        held = {*self.actor_network_params.parameters(), *self.qvalue_network_params.parameters()}
-        held |= {weight for network in self._critics.networks for weight in network.parameters()}
-        return self._weights(side) + [weight for weight in self.parameters() if weight not in held]
+        added = [
+            weight for name, weight in self.named_parameters() if not name.startswith(NETWORKS)
+        ]
+        critics = {
+            tensor for member in self._critics.members for tensor in member.tensors().values()
+        }
+        return self._weights(side) + [weight for weight in added if weight not in critics]
 
     @contextmanager
     def _new_call(self) -> Iterator[None]:
         critics = self._critics
         shared = [] if critics.stacked else shared_layers([self.actor_network, *critics.networks])
         recurrent = recurrent_layers([*self._actor.layers, *critics.layers])
-        with critics.learning(self.qvalue_network_params) as tensors, unrolling(recurrent):
-            vars(self)["_call"] = Call(tensors, SharedResults(shared), bool(recurrent))
+        with critics.learning(self.qvalue_network_params) as weights, unrolling(recurrent):
+            vars(self)["_call"] = Call(weights, SharedResults(shared), bool(recurrent))
             try:
                 yield
             finally:

@@ -2,14 +2,17 @@
 
 import copy
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDictBase, TensorDictParams
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
+from torchrl.objectives.utils import RANDOM_MODULE_LIST
 
 from modularl_td3.columns import Columns
 from modularl_td3.errors import InputError
@@ -21,6 +24,22 @@ from modularl_td3.objectives.ties import Tied
 MODULE_INTERNALS = set(vars(nn.Module()))
 
 
+@dataclass
+class Weights:
+    """Tensors in the layout of `params`."""
+
+    all: Columns
+    _members: list[Tied]
+
+    @cached_property
+    def each(self) -> list[Columns]:
+        """Each critic's share."""
+        if self._members[0].row is None:
+            return [member.part_of(self.all) for member in self._members]
+        rows = zip(*(stack.unbind() for stack in self.all.values()), strict=True)
+        return [dict(zip(self.all, own, strict=True)) for own in rows]
+
+
 class Critics:
     """The critics of a loss, and the layout of the `params` that the loss keeps for them.
 
@@ -28,6 +47,8 @@ class Critics:
     its row. Critics that differ in shape, or share tensors with each other or with the actor, are
     not stacked: `params["0"]`, `params["1"]`, ... then hold their own tensors.
     """
+
+    unwatched_attributes = ("_stacks", "_tensors", "_status")
 
     def __init__(
         self, networks: list[TensorDictModuleBase], actor: nn.Module, *, copied: bool
@@ -45,7 +66,7 @@ class Critics:
         ]
         self._copied = copied  # then the user holds the first alone, which speaks for all
         self._vmap_works = True
-        self._alike = self._are_alike()
+        self._inspect()
 
     @property
     def layers(self) -> list[nn.Module]:
@@ -69,21 +90,32 @@ class Critics:
         """Make the critics use the memory of `params`."""
         for member in self.members:
             member.tie(params)
-        self._stacks = {key: _status(stack) for key, stack in self._weights(params).items()}
+        stacks = self._stacks_in(params)
+        self._stacks = dict(zip(stacks, _status(stacks.values()), strict=True))
+        own = (tensor for member in self.members for tensor in member.tensors().values())
+        self._tensors = [*stacks.values(), *own]
+        self._status = _status(self._tensors)
 
     def follow(self, params: TensorDictParams) -> bool:
         """Take over what was replaced, set or frozen in the critics. Say if a weight was."""
         if any([member.refresh() for member in self.members]):  # noqa: C419
-            self._alike = self._are_alike()
+            self._inspect()
+        elif self._status == _status(self._tensors):
+            return False
         replaced = any([member.follow(params) for member in self.members])  # noqa: C419
         if replaced and self.stacked:
             self._require_unshared()
         if self._copied:
             self._freeze_copies()
-        return self._follow_stacks(params) or replaced
+        frozen = self._follow_stacks(params)
+        self.tie(params)
+        return replaced or frozen
+
+    def weights(self, tensors: Columns) -> Weights:
+        return Weights(tensors, self.members)
 
     @contextmanager
-    def learning(self, params: TensorDictParams) -> Iterator[Columns]:
+    def learning(self, params: TensorDictParams) -> Iterator[Weights]:
         """Yield the tensors of `params`, such that gradients reach them and the critics too.
 
         Within the block the critics hold rows of these, so that the same is true of any other
@@ -92,48 +124,48 @@ class Critics:
         tensors = tensors_in(params)
         stacks = {key: t for key, t in tensors.items() if self.stacked and t.requires_grad}
         if not stacks or not torch.is_grad_enabled():
-            yield tensors
+            yield self.weights(tensors)
             return
-        stacks = fan_out(stacks, [member.tensors() for member in self.members])
+        weights = self.weights(tensors | fan_out(stacks, [one.tensors() for one in self.members]))
         with ExitStack() as swaps:
-            for member in self.members:
-                swaps.enter_context(member.using(member.part_of(stacks)))
-            yield tensors | stacks
+            for member, own in zip(self.members, weights.each, strict=True):
+                swaps.enter_context(member.using({key: own[key] for key in stacks}))
+            yield weights
 
-    def frozen_rows(self, params: TensorDictParams) -> list[Tensor]:
+    def frozen_rows(self) -> list[Tensor]:
         """Return the frozen weights that an optimiser could move: rows of a stack that learns."""
-        trained = [key for key, stack in self._weights(params).items() if stack.requires_grad]
+        learning = [key for key, (_, learns) in self._stacks.items() if learns]
         owned = [member.tensors() for member in self.members]
-        return [own[key] for own in owned for key in trained if not own[key].requires_grad]
+        return [own[key] for own in owned for key in learning if not own[key].requires_grad]
 
     def first(self, tensors: Columns, inputs: TensorDictBase, key: NestedKey) -> Tensor:
         """Return the first critic's output, as [1, ...]."""
         return _output(self.members[0], self.members[0].part_of(tensors), inputs, key).unsqueeze(0)
 
-    def looped(self, tensors: Columns, inputs: TensorDictBase, key: NestedKey) -> Tensor:
+    def looped(self, weights: Weights, inputs: TensorDictBase, key: NestedKey) -> Tensor:
         """Return the critics' outputs, as [critics, ...], running one after the other."""
-        return torch.stack(
-            [_output(one, one.part_of(tensors), inputs, key) for one in self.members]
-        )
+        parts = zip(self.members, weights.each, strict=True)
+        return torch.stack([_output(member, own, inputs, key) for member, own in parts])
 
     def batched(
-        self, tensors: Columns, inputs: TensorDictBase, key: NestedKey, randomness: str
+        self, weights: Weights, inputs: TensorDictBase, key: NestedKey, randomness: str
     ) -> Tensor:
-        """Return what `looped` does, from one batched pass if the critics allow it."""
-        if not (self._alike and self._vmap_works):
-            return self.looped(tensors, inputs, key)
+        """Return what `looped` does, from one batched pass if the critics allow it and it pays."""
+        # Eager, vmap costs more than it saves on two critics. But it orders random draws otherwise.
+        pays = len(self.members) > 2 or self._random or torch.compiler.is_compiling()
+        if not (pays and self._alike and self._vmap_works):
+            return self.looped(weights, inputs, key)
+
+        def one(*own: Tensor) -> Tensor:
+            return _output(self.members[0], dict(zip(weights.all, own, strict=True)), inputs, key)
+
         try:
-            return torch.vmap(
-                lambda *own: _output(
-                    self.members[0], dict(zip(tensors, own, strict=True)), inputs, key
-                ),
-                randomness=randomness,
-            )(*tensors.values())
+            return torch.vmap(one, randomness=randomness)(*weights.all.values())
         except RuntimeError as error:
             if randomness == "error" and "randomness" in str(error):
                 raise
             reason = str(error).splitlines()[0]
-        outputs = self.looped(tensors, inputs, key)  # raises if vmap was not to blame
+        outputs = self.looped(weights, inputs, key)  # raises if vmap was not to blame
         self._vmap_works = False
         warnings.warn(
             f"The critics run one after the other, since vmap cannot run them ({reason}). "
@@ -142,13 +174,13 @@ class Critics:
         )
         return outputs
 
-    def _are_alike(self) -> bool:
+    def _inspect(self) -> None:
         first, *others = self.networks
-        return self.stacked and (
-            self._copied or all(_settings(n) == _settings(first) for n in others)
-        )
+        same = self._copied or all(_settings(other) == _settings(first) for other in others)
+        self._alike = self.stacked and same
+        self._random = any(isinstance(layer, RANDOM_MODULE_LIST) for layer in self.layers)
 
-    def _weights(self, params: TensorDictParams) -> Columns:
+    def _stacks_in(self, params: TensorDictParams) -> Columns:
         tensors = tensors_in(params) if self.stacked else {}
         return {key: stack for key, stack in tensors.items() if isinstance(stack, nn.Parameter)}
 
@@ -160,18 +192,15 @@ class Critics:
                     weight.requires_grad_(first[key].requires_grad)
 
     def _follow_stacks(self, params: TensorDictParams) -> bool:
-        """A stack that was frozen or moved takes its rows along, and otherwise follows them."""
+        """A stack that was frozen or thawed takes its rows along, and otherwise follows them."""
         owned, changed = [member.tensors() for member in self.members], False
-        for key, stack in self._weights(params).items():
-            if (status := _status(stack)) != (before := self._stacks.get(key, status)):
-                changed = True
-                for own in owned if status[1] != before[1] else ():
+        for key, stack in self._stacks_in(params).items():
+            _, learned = self._stacks.get(key, (0, stack.requires_grad))
+            if stack.requires_grad != learned:
+                for own in owned:
                     own[key].requires_grad_(stack.requires_grad)
-            elif stack.requires_grad != any(own[key].requires_grad for own in owned):
-                changed = True
-                stack.requires_grad_(not stack.requires_grad)
-        if changed:
-            self.tie(params)
+            stack.requires_grad_(any(own[key].requires_grad for own in owned))
+            changed |= stack.requires_grad != learned
         return changed
 
     def _require_unshared(self) -> None:
@@ -210,8 +239,8 @@ def _output(critic: Tied, tensors: Columns, inputs: TensorDictBase, key: NestedK
     return output
 
 
-def _status(stack: Tensor) -> tuple[int, bool]:
-    return stack.data_ptr(), stack.requires_grad
+def _status(tensors: Iterable[Tensor]) -> list[tuple[int, bool]]:
+    return [(tensor.data_ptr(), tensor.requires_grad) for tensor in tensors]
 
 
 def _layout(tensors: Columns) -> dict[NestedKey, Any]:

@@ -179,12 +179,19 @@ def evaluating(layers: Iterable[nn.Module]) -> Iterator[None]:
     training = [layer for layer in layers if layer.training]
     for layer in training:
         # cuDNN cannot differentiate an RNN in eval mode, which only matters to its dropout.
-        layer.training = isinstance(layer, nn.RNNBase) and not layer.dropout
+        _set_mode(layer, isinstance(layer, nn.RNNBase) and not layer.dropout)
     try:
         yield
     finally:
         for layer in training:
-            layer.training = True
+            _set_mode(layer, True)
+
+
+def _set_mode(layer: nn.Module, training: bool) -> None:
+    if "training" in vars(layer):  # a module's `__setattr__` takes ten times as long
+        vars(layer)["training"] = training
+    else:
+        layer.training = training
 
 
 def _key(name: str) -> Key:

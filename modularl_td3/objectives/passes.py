@@ -11,6 +11,7 @@ from modularl_td3.columns import Columns
 from modularl_td3.errors import InputError
 from modularl_td3.objectives import batches
 from modularl_td3.objectives.calls import CalledLoss, within_a_call
+from modularl_td3.objectives.critics import Weights
 from modularl_td3.objectives.functional import evaluating, tensors_in
 from modularl_td3.objectives.noise import TargetNoise
 
@@ -54,13 +55,16 @@ class ActorCriticLoss(CalledLoss):
     def q_values(self, pair: TensorDictBase) -> Tensor:
         """Return Qᵢ(s, a) of a batch or a pair, with gradients to the critics."""
         with self._call.shared.reusing(weights="online", side="critics"):
-            return self._evaluate(self._learning("critics", self._call.critic_tensors), pair)
+            weights = self._call.critics
+            if self.shared_learns_from == "actor":
+                weights = self._critics.weights(self._learning("critics", weights.all))
+            return self._evaluate(weights, pair)
 
     @within_a_call
     def target_q_values(self, pair: TensorDictBase) -> Tensor:
         """Return Q'ᵢ(s, a), the target critics' values."""
         with self._target("qvalue_network_params", self._critics.layers) as tensors:
-            return self._evaluate(tensors, pair)
+            return self._evaluate(self._critics.weights(tensors), pair)
 
     @within_a_call
     def frozen_q_values(self, pair: TensorDictBase, *, first_only: bool = False) -> Tensor:
@@ -68,7 +72,7 @@ class ActorCriticLoss(CalledLoss):
         tensors = {key: t.detach() for key, t in tensors_in(self.qvalue_network_params).items()}
         layers = self._critics.members[0].layers if first_only else self._critics.layers
         with evaluating(layers), self._call.shared.reusing(weights="online", side="frozen"):
-            return self._evaluate(tensors, pair, first_only)
+            return self._evaluate(self._critics.weights(tensors), pair, first_only)
 
     def value_result(
         self, batch: TensorDictBase, losses: Tensor, q: Tensor, target: Tensor, **metadata: Tensor
@@ -100,15 +104,15 @@ class ActorCriticLoss(CalledLoss):
     def _reduce(self, losses: Tensor, batch: TensorDictBase) -> Tensor:
         return self._reduce_loss(losses, batch, weights=self._maybe_get_priority_weight(batch))
 
-    def _evaluate(self, tensors: Columns, pair: TensorDictBase, first_only: bool = False) -> Tensor:
+    def _evaluate(self, weights: Weights, pair: TensorDictBase, first_only: bool = False) -> Tensor:
         inputs = pair.select(*self._critics.in_keys, strict=False)
         key = self.tensor_keys.state_action_value
         if first_only or self.num_qvalue_nets == 1:
-            outputs = self._critics.first(tensors, inputs, key)
+            outputs = self._critics.first(weights.all, inputs, key)
         elif self.deactivate_vmap:
-            outputs = self._critics.looped(tensors, inputs, key)
+            outputs = self._critics.looped(weights, inputs, key)
         else:
-            outputs = self._critics.batched(tensors, inputs, key, self.vmap_randomness)
+            outputs = self._critics.batched(weights, inputs, key, self.vmap_randomness)
         return self._as_values(outputs, pair)
 
     def _as_values(self, outputs: Tensor, batch: TensorDictBase) -> Tensor:

@@ -46,6 +46,7 @@ class Tied(Functional):
         added = [key for key in own.keys() - self._tied if isinstance(own[key], nn.Parameter)]
         if not replaced and not added:
             return False
+        self.forget()  # in case this is refused
         held = self.part_of(tensors_in(params))
         weights = [key for key in replaced if isinstance(self._tied[key][0], nn.Parameter)]
         for key in added + weights:

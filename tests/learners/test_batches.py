@@ -55,11 +55,11 @@ FEEDS = {
 @pytest.mark.parametrize("feed", FEEDS)
 def test_a_lambda_return_runs_along_each_sequence(feed):
     shapes, critic = [], Constant(0)
-    critic.register_forward_hook(lambda _, inputs, result: shapes.append(result.shape[1:]))
+    critic.register_forward_hook(lambda _, inputs, result: shapes.append(result.shape[-3:]))
     loss = make_loss([critic], gamma=0.5).make_value_estimator(ValueEstimators.TDLambda, lmbda=1)
     metrics = FEEDS[feed](TD3Learner(loss, batch_size=20, compile=False))
     assert metrics["target_value"] == pytest.approx((1.9375 + 1.875 + 1.75 + 1.5 + 1) / 5)
-    assert set(shapes) == {(5, 1)}
+    assert set(shapes) == {(20 if feed.startswith("rows") else 4, 5, 1)}
 
 
 class GRUActor(nn.Module):

@@ -174,7 +174,7 @@ def test_a_module_that_vmap_cannot_run_falls_back_with_one_warning():
         def forward(self, hidden):
             return hidden if hidden.sum() > 0 else -hidden
 
-    critics = [Critic(Branching()), Critic(Branching())]
+    critics = [Critic(Branching()) for _ in range(3)]
     loss, batch = make_loss(critics), make_batch()
     with pytest.warns(UserWarning, match="vmap cannot run"):
         loss.value_loss(batch)
