@@ -45,25 +45,18 @@ def example(name):
     return runpy.run_path(ROOT / "examples" / f"{name}.py")["main"]
 
 
-TRAINERS = ["custom_trainer", "collector_pipeline", "torchrl_trainer"]
-
-
-@pytest.mark.parametrize("name", TRAINERS)
-def test_an_example_trainer_moves_its_actor(name, no_compiler):
-    untrained, trained = example(name)(steps=100), example(name)(steps=1100)
-    assert -2000 < untrained < 0
-    assert trained != untrained
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("name", TRAINERS)
+@pytest.mark.filterwarnings("error:.*(eagerly|uncompiled)")
+@pytest.mark.parametrize(
+    "name", ["custom_trainer", "collector_pipeline", "torchrl_trainer", "recurrent_td3"]
+)
 def test_an_example_trainer_learns_pendulum(name):
     assert example(name)() > -250
 
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", *(f"docs/{name}.md" for name in ("loss", "networks", "replay", "composing"))],
+    ["README.md", *(f"docs/{name}.md" for name in ("loss", "networks", "replay", "composing", "variants"))],
 )
 def test_the_code_of_a_page_runs_from_top_to_bottom(page, no_compiler, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
