@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -51,19 +51,20 @@ def trace(step: Callable[..., list[Tensor]], arguments: list[Tensor]) -> Trace:
     return Trace(graph, used, [arguments[index] for index in used], state, recording.undo)
 
 
-@contextmanager
-def as_traced() -> Iterator[None]:
+def as_traced() -> AbstractContextManager:
     """The modes in which to run a graph's operations. Its casts are already among them.
 
     No tensor requires a gradient, but an LSTM returns its workspace only if gradients are enabled.
     """
-    casting = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
-    with torch.enable_grad():
-        if casting:
-            with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-                yield
-        else:
-            yield
+    if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
+        return _without_autocast()
+    return nullcontext() if torch.is_grad_enabled() else torch.set_grad_enabled(True)
+
+
+@contextmanager
+def _without_autocast() -> Iterator[None]:
+    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False), as_traced():
+        yield
 
 
 def _lift_state(module: fx.GraphModule, recording: Recording) -> list[Tensor]:

@@ -23,6 +23,7 @@ from modularl_td3.capture.cpu.steps import (
 )
 
 TRANSPOSED = [0, 2, 1]
+NARROW = 32  # columns: two of the widest vectors
 
 
 def with_epilogues(steps: list[Step]) -> list[Step]:
@@ -40,7 +41,19 @@ def with_epilogues(steps: list[Step]) -> list[Step]:
             steps[first] = merged
         else:
             _transpose_for(readers[buffer], steps, position, product)
-    return without_dead_steps(steps)
+    return [_widest(s) if isinstance(s, Product) else s for s in without_dead_steps(steps)]
+
+
+def _widest(product: Product) -> Product:
+    """The kernel's vectors run along rows, so it does better on the transpose of a narrow one."""
+    _, rows, columns = product.out.shape
+    if columns >= NARROW or columns == NARROW // 2 or rows <= columns:
+        return product
+    out, left, right, bias, gate = (
+        view and permuted(view, TRANSPOSED)
+        for view in (product.out, product.left, product.right, product.bias, product.gate)
+    )
+    return Product(out, right, left, bias, product.relu, gate)  # type: ignore[arg-type]
 
 
 def _absorb(product: Product, loop: Step) -> Product | None:

@@ -82,6 +82,7 @@ FLOATING = {
     "sigmoid_backward": "{0} * (1 - {1}) * {1}",
     "hardtanh_backward": "({1} <= {2}) | ({1} >= {3}) ? 0 : {0}",
     "leaky_relu": "{0} > 0 ? {0} : {0} * {1}",
+    "hardshrink": "absolute({0}) <= {1} ? 0 : {0}",
     "silu": "{0} / (1 + exp(-{0}))",
     "softplus": "choose({0} * {1} > {2}, {0}, log1p(exp({0} * {1})) / {1})",
     "elu": "choose({0} > 0, {0} * {2}, expm1({0} * {3}) * ({1} * {2}))",

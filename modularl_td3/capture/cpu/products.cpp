@@ -45,7 +45,7 @@ struct Matrix {
   }
 };
 
-// The rows of `out`, `bias` and `gate` are contiguous. The last two may have no data.
+// `bias` and `gate` may have no data. Their rows are contiguous if those of `out` are.
 struct Product {
   Matrix out, left, right, bias, gate;
   Index rows, columns, inner, relu;
@@ -122,15 +122,18 @@ static void multiply_block(const Product& p) {
   }
 }
 
-// For fewer columns than a vector has: the sums go to padded rows, and are finished one by one.
-static void multiply_narrow_block(const Product& p) {
-  alignas(64) float sums[TASK_ROWS][LANES];
-  multiply_block({{sums[0], 0, LANES, 1}, p.left, p.right, {}, {}, p.rows, p.columns, p.inner, 0});
-  for (Index j = 0; j < p.columns; j++) {
-    for (Index i = 0; i < p.rows; i++) {
-      float sum = p.bias.data ? sums[i][j] + *p.bias.at(i, j) : sums[i][j];
-      bool closed = (p.relu && sum < 0) || (p.gate.data && *p.gate.at(i, j) <= 0);
-      *p.out.at(i, j) = closed ? 0 : sum;
+// For rows that are not whole vectors: the sums go to a buffer, and are finished one by one.
+static void multiply_through_buffer(const Product& p) {
+  alignas(64) float sums[TASK_ROWS][WIDTH];
+  multiply_block({{sums[0], 0, WIDTH, 1}, p.left, p.right, {}, {}, p.rows, p.columns, p.inner, 0});
+  const Product q = p;  // which the stores below cannot change
+  const bool plain = !q.bias.data && !q.relu && !q.gate.data;
+  for (Index i = 0; i < q.rows; i++) {
+    for (Index j = 0; plain && j < q.columns; j++) *q.out.at(i, j) = sums[i][j];
+    for (Index j = 0; !plain && j < q.columns; j++) {
+      float sum = q.bias.data ? sums[i][j] + *q.bias.at(i, j) : sums[i][j];
+      bool closed = (q.relu && sum < 0) || (q.gate.data && *q.gate.at(i, j) <= 0);
+      *q.out.at(i, j) = closed ? 0 : sum;
     }
   }
 }
@@ -147,7 +150,8 @@ extern "C" void multiply(const Product& p, Index begin, Index end) {
       Product block = {p.out.from(n, i, j),  p.left.from(n, i, 0), p.right.from(n, 0, j),
                        p.bias.from(n, i, j), p.gate.from(n, i, j), least(TASK_ROWS, p.rows - i),
                        columns,              p.inner,              p.relu};
-      columns < LANES ? multiply_narrow_block(block) : multiply_block(block);
+      bool whole = columns >= LANES && p.out.column_stride == 1;
+      whole ? multiply_block(block) : multiply_through_buffer(block);
     }
   }
 }

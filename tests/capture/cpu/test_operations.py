@@ -35,6 +35,7 @@ def test_floating_point_functions_on_special_values(dtype):
         unary = [name for name, count in LIBRARY_FUNCTIONS.items() if count == 1]
         unary += ["sqrt", "rsqrt", "floor", "ceil", "trunc", "round", "sigmoid", "reciprocal"]
         unary += ["neg", "abs", "sign", "sgn", "isnan", "isinf", "logical_not", "nan_to_num"]
+        unary += ["hardshrink"]
         binary = ["add", "sub", "rsub", "mul", "div", "pow", "atan2", "hypot"]
         return (
             applied(unary, x)

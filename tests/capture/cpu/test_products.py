@@ -28,6 +28,7 @@ def layouts(memory, *shape):
 @pytest.mark.usefixtures("instructions")
 def test_the_kernel_multiplies_any_sizes_and_strides():
     sizes = [((), 2, 2, 2), ((2,), 7, 131, 17), ((), 390, 6, 100), ((2,), 13, 300, 64)]
+    sizes += [((2,), 83, 131, 5), ((), 400, 20, 23)]
 
     def step(first, second):
         products = [
