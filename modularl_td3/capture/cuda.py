@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from modularl_td3.capture.fixed_memory import as_function
 from modularl_td3.capture.trace import Trace
 from modularl_td3.console import working
 
@@ -42,10 +43,5 @@ def compile_for_cuda(
         finally:
             trace.undo()
 
-    def replay(arguments: list[Tensor]) -> list[Tensor]:
-        if arguments:
-            torch._foreach_copy_(trace.arguments, [tensor.detach() for tensor in arguments])
-        graph.replay()  # advances the generator, so that each replay draws new noise
-        return [result.clone() for result in results]
-
-    return replay
+    # A replay advances the generator, so that each draws new noise.
+    return as_function(graph.replay, trace.arguments, results)

@@ -1,0 +1,25 @@
+"""What tells an accelerator from the CPU: each operation is a launch, and each read a stall."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from modularl_td3.internals.pytorch import copy_each
+
+
+def is_accelerator(device: torch.device) -> bool:
+    """Whether it pays to capture bookkeeping, and to compute what may not be needed."""
+    return device.type != "cpu"
+
+
+def copy_all(targets: Iterable[Tensor], sources: Iterable[Tensor]) -> None:
+    """Copy with one launch for each dtype, where the pairs are dense and laid out alike."""
+    groups: dict[tuple, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
+    for target, source in zip(targets, sources, strict=True):
+        into, out_of = groups[target.dtype, source.dtype]
+        into.append(target)
+        out_of.append(source)
+    for into, out_of in groups.values():
+        copy_each()(into, out_of)
