@@ -8,6 +8,7 @@ from torch import Tensor
 from modularl_td3.capture.fixed_memory import as_function
 from modularl_td3.capture.trace import Trace
 from modularl_td3.console import working
+from modularl_td3.internals import pytorch
 
 WARM_UP_RUNS = 3
 # Random numbers come from torch's own generator: eager and compiled runs see the same noise.
@@ -16,11 +17,9 @@ INDUCTOR_OPTIONS = {"fallback_random": True}
 
 def compile_kernels(trace: Trace) -> Callable[[], list[Tensor]]:
     """Return a function that runs the step on `trace.arguments`. Inductor caches it on disk."""
-    from torch import _inductor
-
     inputs = [*trace.arguments, *trace.state]
     with torch.no_grad():
-        kernels = _inductor.compile(trace.graph, inputs, dict(INDUCTOR_OPTIONS))  # type: ignore
+        kernels = pytorch.compile_with_inductor(trace.graph, inputs, INDUCTOR_OPTIONS)
     return torch.no_grad()(lambda: list(kernels(*inputs)))
 
 

@@ -14,18 +14,13 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.nn import interaction_type, skip_existing
 from torch import Tensor, nn
-from torch.nn.modules import module as global_hooks
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from modularl_td3.capture.reach import REGISTRIES, may_enter, watched_names, watched_slots
+from modularl_td3.internals.pytorch import TENSOR_HOOKS, global_hooks
 
 SCALARS = (int, float, complex, str, bytes, NoneType, Enum, np.generic, range, torch.device)
-TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
-GLOBAL_HOOKS = [
-    getattr(global_hooks, f"_global_{kind}_hooks")
-    for kind in ("forward_pre", "forward", "backward_pre", "backward")
-]
 # What is larger counts as data. It is known by its identity, and its contents are not checked.
 MOST_ARRAY_BYTES, MOST_ENTRIES, MOST_ENTRIES_IN_ALL = 2**16, 1000, 5000
 
@@ -42,7 +37,7 @@ def surroundings() -> tuple:
         autocast("cuda") and torch.get_autocast_dtype("cuda"),
         interaction_type(),
         bool(skip_existing()),
-        *chain.from_iterable(GLOBAL_HOOKS),
+        *chain.from_iterable(global_hooks()),
     )
 
 

@@ -11,15 +11,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from modularl_td3.capture.threads import InThisThread
+from modularl_td3.internals import pytorch
+from modularl_td3.internals.pytorch import storage_id, tensors
 
 UNDISPATCHED_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__}
-PLUMBING = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__))
+PLUMBING = tuple(f"{Path(f).parent}{os.sep}" for f in (torch.__file__, pytorch.__file__, __file__))
 
 
 class Recording:
@@ -37,7 +36,7 @@ class Recording:
 
     def undo(self) -> None:
         """Put values and random streams back. May be called again after another such step."""
-        with _disable_current_modes():
+        with pytorch.unintercepted():
             for storage, original in self._overwritten.values():
                 storage.copy_(original)
         for generator, state in self._streams.items():
@@ -46,7 +45,7 @@ class Recording:
     def spare_shared_streams(self) -> None:
         """Never rewind past another thread's draw: it would get the same numbers again."""
         for generator, left_at in self._left_at.items():
-            with _disable_current_modes():
+            with pytorch.unintercepted():
                 if not torch.equal(generator.get_state(), left_at):
                     self._streams.pop(generator, None)
 
@@ -60,25 +59,24 @@ class Recording:
             )
 
     def run(self, operation: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        names = (argument.name for argument in operation._schema.arguments)
-        given = dict(zip(names, args, strict=False)) | kwargs
+        given = pytorch.arguments(operation, args, kwargs)
         if _reads_values(operation, given):
             self.note_host_read()
         draws = torch.Tag.nondeterministic_seeded in operation.tags
         if draws:
             self._keep_streams(given.get("generator"))
-        for tensor in _written(operation, given):
+        for tensor in pytorch.written(operation, given):
             identity = storage_id(tensor)
             if identity not in self._created and identity not in self._overwritten:
                 storage = tensor.untyped_storage()
-                with _disable_current_modes():  # or a tracer would record the copy
+                with pytorch.unintercepted():  # or a tracer would record the copy
                     self._overwritten[identity] = (storage, storage.clone())
 
         result = operation(*args, **kwargs)
         if draws:
             self._left_at = {generator: generator.get_state() for generator in self._left_at}
-        self._created |= set(map(storage_id, _tensors(result))) - set(
-            map(storage_id, _tensors(given))
+        self._created |= set(map(storage_id, tensors(result))) - set(
+            map(storage_id, tensors(given))
         )
         return result
 
@@ -95,7 +93,7 @@ def record() -> Iterator[Recording]:
     recording = Recording()
     host_streams = _host_streams()
     try:
-        with _Functions(recording), _Operations(recording):
+        with _Functions(recording), pytorch.intercept(recording.run):
             yield recording
     except BaseException:
         recording.spare_shared_streams()
@@ -109,29 +107,16 @@ def record() -> Iterator[Recording]:
 @contextmanager
 def as_if_compiling() -> Iterator[None]:
     """Send libraries down the paths that they keep for `torch.compile`, which read no values."""
-    compiling, validating = torch.compiler._is_compiling_flag, Distribution._validate_args
-    torch.compiler._is_compiling_flag = InThisThread(True, elsewhere=compiling)  # type: ignore
-    Distribution._validate_args = InThisThread(False, elsewhere=validating)  # type: ignore
+    compiling, validating = before = pytorch.tracing_flags()
+    pytorch.set_tracing_flags(
+        InThisThread(True, elsewhere=compiling), InThisThread(False, elsewhere=validating)
+    )
     torch.clear_autocast_cache()  # a cached cast of a weight would be taken for a constant
     try:
         yield
     finally:
         torch.clear_autocast_cache()
-        torch.compiler._is_compiling_flag, Distribution._validate_args = compiling, validating
-
-
-def storage_id(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
-
-
-class _Operations(TorchDispatchMode):
-    def __init__(self, recording: Recording) -> None:
-        super().__init__()
-        self._recording = recording
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunction():
-            return self._recording.run(func, args, kwargs or {})
+        pytorch.set_tracing_flags(*before)
 
 
 class _Functions(TorchFunctionMode):
@@ -147,21 +132,10 @@ class _Functions(TorchFunctionMode):
 
 def _reads_values(operation: Any, given: dict[str, Any]) -> bool:
     if operation is torch.ops.aten.index.Tensor:  # tagged as dynamic, but only a mask makes it so
-        return any(index.dtype in (torch.bool, torch.uint8) for index in _tensors(given["indices"]))
+        return any(index.dtype in (torch.bool, torch.uint8) for index in tensors(given["indices"]))
     return bool(
         {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*operation.tags}
     )
-
-
-def _written(operation: Any, given: dict[str, Any]) -> list[Tensor]:
-    names = [a.name for a in operation._schema.arguments if a.alias_info and a.alias_info.is_write]
-    if given.get("training"):  # batch norm's schema hides that it writes its statistics
-        names += ["running_mean", "running_var"]
-    return _tensors([given.get(name) for name in names])
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def _host_streams() -> tuple:

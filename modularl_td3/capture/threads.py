@@ -1,4 +1,4 @@
-"""Keeps a capture, which patches PyTorch and takes a step back, apart from other threads."""
+"""Keeps a capture, which sets PyTorch's flags and takes a step back, apart from other threads."""
 
 import threading
 import time

@@ -4,12 +4,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.proxy_tensor import make_fx
 
-from modularl_td3.capture.recorder import Recording, as_if_compiling, record, storage_id
+from modularl_td3.capture.recorder import Recording, as_if_compiling, record
+from modularl_td3.capture.tracer import Tracer
+from modularl_td3.internals.pytorch import storage_id
 
 
 @dataclass(frozen=True)
@@ -25,30 +27,21 @@ class Trace:
 
 def trace(step: Callable[..., list[Tensor]], arguments: list[Tensor]) -> Trace:
     """Run `step` once below Python, where autograd, vmap and TensorDict have all vanished."""
-    arguments = [
-        tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in arguments
-    ]
-    recordings = []
-
-    def recorded(*tensors: Tensor) -> list[Tensor]:
-        with as_if_compiling(), record() as recording:
-            results = step(*tensors)
-        recordings.append(recording)
+    arguments = [_fresh(tensor) for tensor in arguments]
+    tracer = Tracer(arguments)
+    with tracer.watching(), as_if_compiling(), record() as recording:
         # Copies, because a result may be a view of an argument or of state.
-        return [result.detach().clone(memory_format=torch.contiguous_format) for result in results]
-
-    try:
-        module = make_fx(recorded)(*arguments)
-    finally:
-        for recording in recordings:
-            recording.spare_shared_streams()
-            recording.undo()
-    (recording,) = recordings
-    state = _lift_state(module, recording)
-    graph, kept = _tidy(module)
+        tracer.finish([_fresh(result) for result in step(*arguments)])
+    recording.undo()
+    state = _lift_state(tracer.graph, tracer.constants, recording)
+    graph, kept = _tidy(tracer.graph, tracer.constants)
     used = [index for index in kept if index < len(arguments)]
     state = [state[index - len(arguments)] for index in kept[len(used) :]]
     return Trace(graph, used, [arguments[index] for index in used], state, recording.undo)
+
+
+def _fresh(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
 def as_traced() -> AbstractContextManager:
@@ -67,13 +60,12 @@ def _without_autocast() -> Iterator[None]:
         yield
 
 
-def _lift_state(module: fx.GraphModule, recording: Recording) -> list[Tensor]:
+def _lift_state(graph: fx.Graph, constants: dict[str, Any], recording: Recording) -> list[Tensor]:
     """Turn the graph's constants into inputs, so that it holds no values and can be cached."""
-    graph = module.graph
     # By storage, then by view of it: `weight` and `weight.data` must become one input.
     users: dict[int, dict[tuple, list[fx.Node]]] = defaultdict(lambda: defaultdict(list))
     for node in graph.nodes:
-        tensor = getattr(module, node.target) if node.op == "get_attr" else None
+        tensor = constants[node.target] if node.op == "get_attr" else None
         if isinstance(tensor, Tensor):
             view = (tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype)
             users[storage_id(tensor)][view].append(node)
@@ -89,7 +81,7 @@ def _lift_state(module: fx.GraphModule, recording: Recording) -> list[Tensor]:
             return graph.placeholder(f"state_{len(state)}")
 
     for views in users.values():
-        tensors = [getattr(module, str(nodes[0].target)) for nodes in views.values()]
+        tensors = [constants[str(nodes[0].target)] for nodes in views.values()]
         # Inputs are taken not to overlap, so views of memory that is written share one input.
         whole = None
         if len(views) > 1 and recording.wrote(tensors[0]):
@@ -108,14 +100,14 @@ def _lift_state(module: fx.GraphModule, recording: Recording) -> list[Tensor]:
     return state
 
 
-def _tidy(module: fx.GraphModule) -> tuple[fx.GraphModule, list[int]]:
+def _tidy(traced: fx.Graph, constants: dict[str, Any]) -> tuple[fx.GraphModule, list[int]]:
     """Copy the live code into a plain graph. Also return the positions of the inputs it kept."""
-    module.graph.eliminate_dead_code(lambda n: n.is_impure() or "batch_norm" in str(n.target))
-    inputs = [node for node in module.graph.nodes if node.op == "placeholder"]
+    traced.eliminate_dead_code(lambda n: n.is_impure() or "batch_norm" in str(n.target))
+    inputs = [node for node in traced.nodes if node.op == "placeholder"]
     kept = [index for index, node in enumerate(inputs) if node.users]
     graph = fx.Graph()
     copies = {inputs[index]: graph.placeholder(f"input_{n}") for n, index in enumerate(kept)}
-    for node in module.graph.nodes:
+    for node in traced.nodes:
         if node.target is torch.ops.aten.detach.default:
             copies[node] = copies[node.args[0]]
         elif node.op == "output":
@@ -124,4 +116,4 @@ def _tidy(module: fx.GraphModule) -> tuple[fx.GraphModule, list[int]]:
             # Fresh names, so that the code, which keys the cache, says nothing of what was dropped.
             args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
             copies[node] = graph.create_node(node.op, node.target, args, kwargs)
-    return fx.GraphModule(module, graph), kept
+    return fx.GraphModule(constants, graph), kept

@@ -7,13 +7,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
 Handler = Callable[[Any, tuple, dict[str, Any]], Any]
+
+TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")  # each a dict, or None
 
 
 def intercept(handler: Handler) -> AbstractContextManager:
     """Within the block, `handler(operation, args, kwargs)` stands in for each ATen operation."""
     return _interceptor()(handler)
+
+
+def unintercepted() -> AbstractContextManager:
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    return _disable_current_modes()
 
 
 @cache
@@ -92,9 +101,35 @@ def decompositions(operations: Iterable[Any]) -> dict[Any, Callable[..., Any]]:
     return dict(get_decompositions(list(operations)))
 
 
-def copy_each() -> Callable[[list[Tensor], list[Tensor]], object]:
-    """Return the function that copies a list of tensors into another in one call."""
-    return torch._foreach_copy_
+def storage_id(tensor: Tensor) -> int:
+    """Identify a tensor's memory, even if it is empty or has no address."""
+    return tensor.untyped_storage()._cdata
+
+
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def tracing_flags() -> tuple[Any, Any]:
+    """Return whether PyTorch is compiling, and whether distributions validate their arguments."""
+    return torch.compiler._is_compiling_flag, Distribution._validate_args
+
+
+def set_tracing_flags(compiling: Any, validating: Any) -> None:
+    torch.compiler._is_compiling_flag, Distribution._validate_args = compiling, validating
+
+
+@cache
+def global_hooks() -> list[dict]:
+    """Return the registries of the hooks that run for every module."""
+    kinds = ("forward_pre", "forward", "backward_pre", "backward")
+    return [getattr(torch.nn.modules.module, f"_global_{kind}_hooks") for kind in kinds]
+
+
+def compile_with_inductor(graph: Any, inputs: list[Tensor], options: dict[str, Any]) -> Any:
+    from torch import _inductor
+
+    return _inductor.compile(graph, inputs, dict(options))
 
 
 def default_inductor_cache() -> str:

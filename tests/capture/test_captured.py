@@ -108,6 +108,21 @@ class TestTraced:
         assert [step(torch.ones(())).item() for _ in range(4)] == [1, 2, 3, 4]
         assert step.enabled
 
+    def test_a_tensor_from_a_list_starts_afresh_in_each_call(self):
+        step = Captured(lambda x: torch.tensor([1.0, 2.0]).add_(x), name="step")
+        assert [step(torch.ones(2)).tolist() for _ in range(3)] == [[2, 3]] * 3
+        assert step.enabled
+
+    def test_a_result_passed_on_through_data_is_never_frozen(self):
+        def double(x):
+            holder = torch.empty(1)
+            holder.data = 2 * x
+            return holder + 0
+
+        step = Captured(double, name="step")
+        with pytest.warns(UserWarning, match="runs eagerly"):
+            assert [step(torch.tensor([x])).item() for x in (1.0, 2.0)] == [2, 4]
+
     def test_a_copy_works_on_its_own_tensors(self):
         model = nn.BatchNorm1d(3)
         step = Captured(model, name="step", watch=[model])

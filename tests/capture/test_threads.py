@@ -61,7 +61,7 @@ def test_code_in_another_thread_is_not_compiling_and_draws_no_number_twice():
 
 @pytest.mark.parametrize("fails", ["inside", "afterwards"])
 def test_a_failed_trace_undoes_its_step(fails, monkeypatch):
-    count, calls, make_fx = torch.zeros(()), [], trace.make_fx
+    count, calls = torch.zeros(()), []
 
     def step():
         calls.append(count.add_(1))
@@ -70,7 +70,7 @@ def test_a_failed_trace_undoes_its_step(fails, monkeypatch):
             raise RuntimeError("cannot be traced")
         return noise
 
-    monkeypatch.setattr(trace, "make_fx", lambda step: lambda: [make_fx(step)(), 1 / 0])
+    monkeypatch.setattr(trace, "_tidy", lambda *_: 1 / 0)
     with pytest.warns(UserWarning, match="tracing it failed"):
         noise = Captured(step, name="step")()
     assert count == 1

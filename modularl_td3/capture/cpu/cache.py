@@ -36,7 +36,7 @@ def load_libraries(sources: list[Source], compiler: Compiler, task: str) -> list
     if missing:
         with working(task, parts=len(missing)) as advance, _workplace(folder) as work:
             jobs = {Path(work, f"{key}.so"): source for key, source in missing.items()}
-            with closing(compiler.build(jobs)) as built:  # type: ignore[type-var]
+            with closing(compiler.build(jobs)) as built:
                 for file in built:
                     home = folder if file.parent.parent == folder else file.parent
                     kept = file.replace(home / f"{file.stem}-{_hash(file.read_bytes())}.so")

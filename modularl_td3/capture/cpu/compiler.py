@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -47,7 +47,7 @@ class Compiler:
     loop_flags: tuple[str, ...]
     vector_math: ctypes.CDLL | None
 
-    def build(self, sources: dict[Path, Source]) -> Iterator[Path]:
+    def build(self, sources: dict[Path, Source]) -> Generator[Path, None, None]:
         """Compile each source to its path, several at a time, and yield the paths in order."""
         waiting = deque(sources.items())
         running: deque[tuple[Path, subprocess.Popen]] = deque()

@@ -72,6 +72,8 @@ def _lower(
         with inside:
             return composite(*args, **kwargs)
 
+    if torch.Tag.data_dependent_output in operation.tags:
+        raise NotImplementedError(f"{operation} reads a tensor's values")
     given = pytorch.arguments(operation, args, kwargs)
     inputs, changed = pytorch.tensors(given), pytorch.written(operation, given)
     for tensor in inputs:

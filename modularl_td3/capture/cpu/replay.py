@@ -51,7 +51,7 @@ class Replay:
         with self._lock:
             if arguments:
                 sources = [t.detach() if t.requires_grad else t for t in arguments]
-                self._copy(self._arguments, sources)
+                pytorch.copy_each(self._arguments, sources)
             for action in self._actions:
                 action()
             return [result.clone() for result in self._results]
@@ -61,7 +61,6 @@ class Replay:
         if any(storage.nbytes() < size for storage, size in self._sizes.items()):
             raise RuntimeError("The memory of a tensor that a compiled step uses was freed.")
         self._addresses = [storage.data_ptr() for storage in self._sizes]
-        self._copy = pytorch.copy_each()
         self._arguments = [self._tensor(view) for view in self._lowered.arguments]
         self._results = [self._tensor(view) for view in self._lowered.results]
         actions: list[Callable[[], object]] = []
