@@ -56,7 +56,10 @@ def test_an_example_trainer_learns_pendulum(name):
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", *(f"docs/{name}.md" for name in ("loss", "networks", "replay", "composing", "variants"))],
+    [
+        "README.md",
+        *(f"docs/{name}.md" for name in ("loss", "networks", "replay", "composing", "variants")),
+    ],
 )
 def test_the_code_of_a_page_runs_from_top_to_bottom(page, no_compiler, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

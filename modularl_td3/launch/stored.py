@@ -1,5 +1,6 @@
 """A run's settings as its folder holds them, and what is rebuilt from them."""
 
+import re
 from datetime import date, datetime, time
 from pathlib import Path
 from typing import Any
@@ -62,7 +63,7 @@ def require_standing_in(objects: Values, saved: Values, recipe: Recipe) -> None:
                 "settings.toml."
             )
         then, given = saved.get(name), now.get(name)
-        if not _is_missing(name, then) and not _are_same(name, then, given):
+        if not _may_replace(name, then, given):
             raise InputError(
                 f"{name} is {given or 'the default'}, but the run was trained with "
                 f"{then or 'the default'}. Leave {name} out, or start a new run."
@@ -79,20 +80,15 @@ def saved_actor(saved: Values, policy: Path) -> Any:
     return import_named("actor", actor) if isinstance(actor, str) else actor
 
 
-def _is_missing(name: str, stored: Any) -> bool:
-    if not isinstance(stored, str) or stored.startswith("{") or ":" not in stored:
-        return isinstance(stored, str) and stored.startswith("<")
-    try:
-        import_named(name, stored)
-    except InputError:
+def _may_replace(name: str, stored: Any, given: Any) -> bool:
+    if stored == given or str(stored).startswith("<"):
         return True
-    return False
-
-
-def _are_same(name: str, then: Any, given: Any) -> bool:
-    """One function may have several names."""
-    is_named = isinstance(then, str) and ":" in then and not then.startswith("{")
-    return then == given or (is_named and short_name(import_named(name, then)) == given)
+    if not re.match(r"[\w.]+:", str(stored)):  # a table, a built-in recipe or the recipe's own part
+        return False
+    try:
+        return short_name(import_named(name, stored)) == given  # it may have several names
+    except InputError:  # as in a script's __main__
+        return True
 
 
 def _storable_table(table: Values) -> Values | str:

@@ -33,6 +33,7 @@ from modularl_td3.settings.import_names import short_name
 from modularl_td3.training.records import require_own_names
 
 WRONG_ARGUMENTS = re.compile(r"unexpected keyword|positional argument|multiple values|missing \d+")
+FEATURES = ("activation", "layer_norm", "dense", "normalize", "history")
 
 
 def tried(recipe: Recipe, spaces: Spaces) -> Recipe:
@@ -108,7 +109,7 @@ class Trial:
 
     def networks_ignoring(self, name: str) -> list[str]:
         """Return the networks that are built the same without a setting that reaches them."""
-        default = defaults_of(type(self.recipe))[name]
+        default = defaults_of(type(self.recipe) if name in _changed(self.recipe) else Recipe)[name]
         try:
             without = Trial(replace(self.recipe, **{name: default}), self.spaces).networks
         except Exception:  # they cannot do without it
@@ -173,7 +174,7 @@ def _changed(recipe: Recipe) -> list[str]:
 
 
 def _is_chosen(recipe: Recipe, name: str) -> bool:
-    """Whether the user gave a changed value, as neither the preset nor the recipe did."""
+    """Whether the value is neither a preset's nor derived."""
     preset = preset_of(type(recipe), recipe.env, recipe.device) if recipe.preset else {}
     own = recipe.derived(recipe.num_envs or 1) | preset
     known = settings_of(type(recipe))[name]
@@ -181,11 +182,15 @@ def _is_chosen(recipe: Recipe, name: str) -> bool:
 
 
 def _network_settings(recipe: Recipe) -> list[str]:
-    """An inspection checks the keys, and what is switched off cannot be ignored."""
+    """Return those that were changed, and the features that the recipe itself turns on."""
+    names = [*_changed(recipe), *(f for f in FEATURES if getattr(recipe, f) != getattr(Recipe, f))]
     return [
         name
-        for name in _changed(recipe.for_trial())
-        if name.removeprefix("critic_") in ARCHITECTURE_FIELDS and getattr(recipe, name)
+        for name in dict.fromkeys(names)
+        # What is off cannot be ignored. An inspection checks the keys.
+        if name.removeprefix("critic_") in ARCHITECTURE_FIELDS
+        and getattr(recipe, name)
+        and not name.endswith("_keys")
     ]
 
 
@@ -215,7 +220,7 @@ def _without_ignored(recipe: Recipe, trial: Trial, ignoring: dict[str, list[str]
         if parts and _is_chosen(recipe, name):
             fault = f"{name} is {as_text(getattr(recipe, name))}, but has no effect on "
             fault += " or ".join(map(trial.title, parts))
-            if name in unused:
+            if name in unused and name in _changed(recipe):
                 field = name.removeprefix("critic_")
                 raise InputError(f"{fault}. Leave it out, or use architecture.{field} there.")
             warnings.warn(f"{fault}.", stacklevel=1)

@@ -154,6 +154,7 @@ def test_a_recurrent_network_is_pointed_to_history_and_the_example(part, train):
             {"actor": own.actor, "normalize": True},
             "normalize is True, but has no effect on the act",
         ),
+        (OWN | {"recipe": "fast-td3", "num_envs": 2}, "normalize is True, but has no effect"),
         ({"recipe": Forgetful, "tau": 0.5}, "tau seems to have no effect"),
     ],
 )
@@ -165,7 +166,7 @@ def test_a_setting_that_reaches_only_some_of_the_run_is_warned_of(settings, mess
 @pytest.mark.filterwarnings("error:.*no effect")
 @pytest.mark.parametrize("recipe", ["td3", "fast-td3"])
 def test_a_run_whose_networks_ignore_its_preset_can_be_repeated(recipe, train, tmp_path):
-    first = train(**OWN, recipe=recipe, preset=True, num_envs=2)
+    first = train(**OWN, recipe=recipe, preset=True, num_envs=2, normalize=False)
     again = td3.train(**read_settings(first.path / "settings.toml"), out=tmp_path / "again")
     assert_same_run(again.path, first.path)
 
