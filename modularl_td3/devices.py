@@ -22,4 +22,4 @@ def copy_all(targets: Iterable[Tensor], sources: Iterable[Tensor]) -> None:
         into.append(target)
         out_of.append(source)
     for into, out_of in groups.values():
-        copy_each()(into, out_of)
+        copy_each(into, out_of)

@@ -10,7 +10,7 @@ from modularl_td3.capture.cpu.builder import Builder
 from modularl_td3.capture.cpu.formulas import cast
 from modularl_td3.capture.cpu.layouts import broadcast
 from modularl_td3.capture.cpu.rules import Arguments, Rule
-from modularl_td3.capture.cpu.steps import Expression, Formula, Loop, Store, View
+from modularl_td3.capture.cpu.steps import Expression, Formula, Loop, Store, View, buffers, views
 
 Indices = dict[int, Tensor]  # by the dimension that they index
 
@@ -86,6 +86,8 @@ def _scatter(kind: str, add: bool, builder: Builder, result: Tensor, given: Argu
         return NotImplemented
     target = _elements(kind, builder, given | {"self": result})
     if target is None or (isinstance(source, Tensor) and source.ndim > len(target.shape)):
+        return NotImplemented
+    if target.buffer in buffers(list(views(target.shift))):  # it would change checked indices
         return NotImplemented
     if result is not given["self"]:
         builder.store(
