@@ -9,6 +9,15 @@ from modularl_td3 import console
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
 
+FALLBACKS = "error:.*(runs eagerly|uncompiled)"
+
+
+def pytest_collection_modifyitems(items):
+    """A `cuda` test that fell back to eager code would pass without having built a graph."""
+    for item in items:
+        if item.get_closest_marker("cuda"):
+            item.add_marker(pytest.mark.filterwarnings(FALLBACKS))
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():

@@ -5,13 +5,14 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import mujoco_warp as mjw
 import torch
 import warp as wp
 
+from modularl_td3.capture.cuda import garbage_collection_paused
 from modularl_td3.console import working
 from modularl_td3.errors import InputError
 
@@ -62,8 +63,9 @@ class Graph:
 
     def __init__(self, record: Callable[[], None], device: wp.Device) -> None:
         self._device = device
+        undisturbed = garbage_collection_paused() if device.is_cuda else nullcontext()
         # On Warp's own stream, because CUDA cannot capture torch's default one.
-        with wp.ScopedDevice(device), wp.ScopedCapture(device) as capture:
+        with undisturbed, wp.ScopedDevice(device), wp.ScopedCapture(device) as capture:
             record()
         self._graph = capture.graph
 
