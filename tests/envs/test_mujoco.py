@@ -101,8 +101,8 @@ def test_a_saved_snapshot_continues_bit_for_bit(env_id, tmp_path):
     env, restored = started(env_id), make_task(env_id, num_envs=3)
     play(env, random_actions(env, 17))
     env.restart(rows(0, 1, 0))
-    write_tree(tmp_path / "env", "env", env.snapshot())
-    restored.restore(read_tree(tmp_path / "env", "env"))
+    write_tree(tmp_path / "env", "checkpoint", env.snapshot())
+    restored.restore(read_tree(tmp_path / "env", "checkpoint"))
     actions = random_actions(env, 30)
     assert torch.equal(play(restored, actions), play(env, actions))
 
@@ -183,7 +183,7 @@ def assert_faults_wait_for_the_check(env):
 
 def test_unread_faults_spoil_the_reward():
     env = started("HalfCheetah-v5")
-    env._raises_at_once = False  # as on CUDA
+    env._may_look = False  # as on CUDA
     assert_faults_wait_for_the_check(env)
 
 

@@ -31,8 +31,8 @@ class Ant(Locomotion):
         forces = self.sim.cfrc_ext[:, TORSO:].clamp(-1, 1)
         return torch.cat([self.pose, self.sim.qvel, forces.flatten(1)], -1)
 
-    def simulate(self, action: Tensor) -> tuple[Tensor, Tensor]:
-        speed = self.move(action)
+    def judge(self, action: Tensor) -> tuple[Tensor, Tensor]:
+        speed = self.measure_speed()
         height = self.sim.qpos[:, 2:3]
         healthy = (height >= 0.2) & (height <= 1)
         contact_cost = 5e-4 * squared_norm(self.sim.cfrc_ext.flatten(1).clamp(-1, 1))

@@ -21,6 +21,6 @@ class HalfCheetah(Locomotion):
     def observe(self) -> Tensor:
         return torch.cat([self.pose, self.sim.qvel], -1)
 
-    def simulate(self, action: Tensor) -> tuple[Tensor, Tensor]:
-        reward = self.move(action) - 0.1 * squared_norm(action)
+    def judge(self, action: Tensor) -> tuple[Tensor, Tensor]:
+        reward = self.measure_speed() - 0.1 * squared_norm(action)
         return reward, torch.zeros_like(reward, dtype=torch.bool)

@@ -17,8 +17,8 @@ class Hopper(Locomotion):
     def observe(self) -> Tensor:
         return torch.cat([self.pose, self.sim.qvel.clamp(-10, 10)], -1)
 
-    def simulate(self, action: Tensor) -> tuple[Tensor, Tensor]:
-        speed = self.move(action)
+    def judge(self, action: Tensor) -> tuple[Tensor, Tensor]:
+        speed = self.measure_speed()
         height, pitch = self.sim.qpos[:, 1:2], self.sim.qpos[:, 2:3]
         largest = torch.cat([self.sim.qpos[:, 2:], self.sim.qvel], -1).abs().amax(-1, keepdim=True)
         healthy = (height > 0.7) & (pitch.abs() < 0.2) & (largest < 100)

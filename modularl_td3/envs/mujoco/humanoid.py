@@ -38,8 +38,8 @@ class Humanoid(Locomotion):
         ]
         return torch.cat([part.flatten(1) for part in parts], -1)
 
-    def simulate(self, action: Tensor) -> tuple[Tensor, Tensor]:
-        speed = self.move(action)
+    def judge(self, action: Tensor) -> tuple[Tensor, Tensor]:
+        speed = self.measure_speed()
         height = self.sim.qpos[:, 2:3]
         healthy = (height > 1) & (height < 2)
         contact_cost = (5e-7 * squared_norm(self.sim.cfrc_ext.flatten(1))).clamp(max=10)

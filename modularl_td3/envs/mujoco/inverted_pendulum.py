@@ -19,7 +19,6 @@ class InvertedPendulum(MujocoTask):
     def observe(self) -> Tensor:
         return torch.cat([self.sim.qpos, self.sim.qvel], -1)
 
-    def simulate(self, action: Tensor) -> tuple[Tensor, Tensor]:
-        self.sim.step(action)
+    def judge(self, action: Tensor) -> tuple[Tensor, Tensor]:
         upright = self.sim.qpos[:, 1:].abs() <= 0.2
         return upright.float(), ~upright

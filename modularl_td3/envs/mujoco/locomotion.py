@@ -5,6 +5,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from modularl_td3.envs.base import Observation
 from modularl_td3.envs.mujoco.task import MujocoTask
 
 
@@ -29,19 +30,21 @@ class Locomotion(MujocoTask):
         """Return the [N, 1] x coordinate whose speed is rewarded."""
         return self._root_x
 
-    def move(self, action: Tensor) -> Tensor:
-        """Step the simulator, and return the [N, 1] mean forward speed during the step."""
+    def begin_step(self, action: Tensor) -> None:
+        super().begin_step(action)
         self._place.zero_()
-        self.sim.step(action)
+
+    def measure_speed(self) -> Tensor:
+        """Return the [N, 1] mean forward speed during the step. Call it once after each."""
         position = self.forward_position()
         speed = (position - self._lead) / self.sim.dt
-        torch.sub(position, self._root_x, out=self._lead)
+        self._lead.copy_(position - self._root_x)
         return speed
 
-    def start_from(self, mask: Tensor, qpos: Tensor, qvel: Tensor) -> None:
-        super().start_from(mask, qpos, qvel)
+    def end_restart(self, mask: Tensor) -> Observation:
         lead = self.forward_position() - self._root_x
-        torch.where(mask, lead, self._lead, out=self._lead)
+        self._lead.copy_(lead.where(mask, self._lead))
+        return super().end_restart(mask)
 
     def _state(self) -> dict[str, Tensor]:
         return {**super()._state(), "lead": self._lead}

@@ -79,19 +79,18 @@ class Simulator:
         self.cfrc_ext: Tensor = wp.to_torch(data.cfrc_ext)  # [N, bodies, 6]
         self.qfrc_actuator: Tensor = wp.to_torch(data.qfrc_actuator)  # [N, nv]
 
-    def step(self, ctrl: Tensor) -> None:
-        """Hold the controls for `dt` seconds."""
-        self.ctrl.copy_(ctrl)
+    def step(self) -> None:
+        """Hold `ctrl` for `dt` seconds."""
         self._step()
 
     def place(self, mask: Tensor, qpos: Tensor, qvel: Tensor) -> None:
-        """Start the worlds in `mask` ([N, 1]) afresh from the given state.
-
-        The other worlds keep their state, but not their derived quantities.
-        """
-        torch.where(mask, qpos, self.qpos, out=self.qpos)
-        torch.where(mask, qvel, self.qvel, out=self.qvel)
+        """Start the worlds in `mask` ([N, 1]) afresh from the given state. Then call `refresh`."""
+        self.qpos.copy_(qpos.where(mask, self.qpos))
+        self.qvel.copy_(qvel.where(mask, self.qvel))
         self.warmstart.masked_fill_(mask, 0)
+
+    def refresh(self) -> None:
+        """Derive the bodies' quantities as at an episode's start, in the worlds that go on too."""
         if self._refresh is not None:
             self._refresh()
 

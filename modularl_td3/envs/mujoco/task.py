@@ -8,15 +8,19 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
-from modularl_td3.envs.base import BatchedEnv, Observation, Outcome, Snapshot
+from modularl_td3 import devices
+from modularl_td3.envs.base import Observation, Outcome, Snapshot
 from modularl_td3.envs.mujoco.faults import raise_on_faults
 from modularl_td3.envs.mujoco.simulator import Simulator
 from modularl_td3.envs.random import Draws, EpisodeRandom
+from modularl_td3.envs.staged import StagedEnv
 from modularl_td3.errors import InputError
 
 
-class MujocoTask(BatchedEnv):
-    """A task sets the class attributes, and writes `observe` and `simulate` over `self.sim`."""
+class MujocoTask(StagedEnv):
+    """A task sets the class attributes, and writes `observe` and `judge` over `self.sim`."""
+
+    unwatched_attributes = ("sim",)  # its tensors never move
 
     xml_file: ClassVar[str]
     frame_skip: ClassVar[int]
@@ -51,7 +55,7 @@ class MujocoTask(BatchedEnv):
             device=sim.qpos.device,
         )
         self.sim = sim
-        self._raises_at_once = device.type == "cpu"  # where reading the flags is free
+        self._may_look = not devices.is_accelerator(device)  # whether reading a flag is free
         self._random = EpisodeRandom(num_envs, self.device)
         self._rest_pose = sim.qpos.new_tensor(sim.model.qpos0)
         self._elapsed = sim.qpos.new_zeros(num_envs, 1, dtype=torch.int64)
@@ -63,23 +67,29 @@ class MujocoTask(BatchedEnv):
         """Return a fresh [N, observation_size] tensor."""
 
     @abstractmethod
-    def simulate(self, action: Tensor) -> tuple[Tensor, Tensor]:
-        """Step the simulator; return the reward and whether the episode terminated, [N, 1] each."""
+    def judge(self, action: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the reward of the step just taken and whether it terminated, [N, 1] each."""
 
     def initial_velocity(self, draws: Draws) -> Tensor:
         """Draw the [N, nv] velocities that episodes start with."""
         return draws.uniform(-self.reset_noise, self.reset_noise, self.sim.model.nv)
 
-    def advance(self, action: Tensor) -> Outcome:
+    def begin_step(self, action: Tensor) -> None:
         sim = self.sim
         if action.shape != sim.ctrl.shape:
             raise InputError(
                 f"the action has shape {list(action.shape)}, but {type(self).__name__} needs "
                 f"{list(sim.ctrl.shape)}: one row per environment."
             )
-        action = action.detach().to(sim.ctrl)
-        reward, terminated = self.simulate(action)
-        if not self._raises_at_once:
+        sim.ctrl.copy_(action.detach())
+
+    def run_step(self) -> None:
+        self.sim.step()
+
+    def end_step(self) -> Outcome:
+        sim = self.sim
+        reward, terminated = self.judge(sim.ctrl)
+        if not self._may_look:
             # Until the next check, nothing can learn from a faulty world without showing it.
             reward = reward.masked_fill(sim.faulty, torch.nan)
         elif sim.faulty.any():
@@ -90,17 +100,29 @@ class MujocoTask(BatchedEnv):
         return Outcome({"observation": observation}, reward, terminated, truncated)
 
     def restart(self, mask: Tensor) -> Observation:
-        if mask.is_cuda or mask.any():  # only the CPU can look for free
-            draws = self._random.next_episode(mask)
-            noise = draws.uniform(-self.reset_noise, self.reset_noise, self.sim.model.nq)
-            self.start_from(mask, self._rest_pose + noise, self.initial_velocity(draws))
-        return {"observation": self._observation.clone()}
+        if self._may_look and not mask.any():
+            return {"observation": self._observation.clone()}
+        return super().restart(mask)
+
+    def begin_restart(self, mask: Tensor) -> None:
+        draws = self._random.next_episode(mask)
+        noise = draws.uniform(-self.reset_noise, self.reset_noise, self.sim.model.nq)
+        self.sim.place(mask, self._rest_pose + noise, self.initial_velocity(draws))
+
+    def run_restart(self) -> None:
+        self.sim.refresh()
+
+    def end_restart(self, mask: Tensor) -> Observation:
+        self._elapsed.masked_fill_(mask, 0)
+        observation = self.observe().where(mask, self._observation)
+        self._observation.copy_(observation)
+        return {"observation": observation}
 
     def start_from(self, mask: Tensor, qpos: Tensor, qvel: Tensor) -> None:
         """Begin new episodes from the given states in the rows of `mask` ([N, 1], bool)."""
         self.sim.place(mask, qpos, qvel)
-        self._elapsed.masked_fill_(mask, 0)
-        torch.where(mask, self.observe(), self._observation, out=self._observation)
+        self.run_restart()
+        self.end_restart(mask)
 
     def check_health(self) -> None:
         """Raise `RunError` if a world ever overflowed or diverged. Only `restore` clears that."""

@@ -17,8 +17,8 @@ class Walker2d(Locomotion):
     def observe(self) -> Tensor:
         return torch.cat([self.pose, self.sim.qvel.clamp(-10, 10)], -1)
 
-    def simulate(self, action: Tensor) -> tuple[Tensor, Tensor]:
-        speed = self.move(action)
+    def judge(self, action: Tensor) -> tuple[Tensor, Tensor]:
+        speed = self.measure_speed()
         height, pitch = self.sim.qpos[:, 1:2], self.sim.qpos[:, 2:3]
         healthy = (height > 0.8) & (height < 2) & (pitch.abs() < 1)
         return speed + healthy - 1e-3 * squared_norm(action), ~healthy
