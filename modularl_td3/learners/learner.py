@@ -221,13 +221,26 @@ class Learner:
 
     def _metrics(self) -> TensorDict:
         reports, self._reports = self._reports, defaultdict(list)
-        return TensorDict({name: torch.stack(values).mean() for name, values in reports.items()})
+        return TensorDict(_means(reports))
 
 
 def declared_phases(loss: nn.Module) -> list[Phase]:
     if hasattr(type(loss), "phases"):
         return list(loss.phases())  # type: ignore[operator]
     return [Phase("main", loss, loss.parameters, moves_targets=True)]
+
+
+def _means(reports: dict[str, list[Tensor]]) -> dict[str, Tensor]:
+    """Average all metrics that have as many values at once: two operations a phase, at most."""
+    means = {name: values[0] for name, values in reports.items()}
+    alike: dict[tuple, list[str]] = defaultdict(list)
+    for name, values in reports.items():
+        if len(values) > 1:
+            alike[len(values), values[0].dtype, values[0].device].append(name)
+    for names in alike.values():
+        table = torch.stack([value for name in names for value in reports[name]])
+        means.update(zip(names, table.view(len(names), -1).mean(1).unbind(), strict=True))
+    return means
 
 
 def _checked(phases: Iterable[Phase]) -> list[Phase]:
