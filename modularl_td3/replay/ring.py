@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack
 from torchrl.data.replay_buffers import (
     LazyTensorStorage,
     RandomSampler,
@@ -194,5 +195,5 @@ def row_bytes(example: Columns) -> int:
 
 def _head(column: Tensor, count: int) -> Tensor:
     # `torch.save` writes all the memory behind a slice. Through DLPack, the same bytes come back
-    # as a tensor whose storage ends where its rows do.
-    return torch.from_dlpack(column[:count]) if count else column[:0].clone()
+    # as a tensor whose storage ends where its rows do. Only a capsule may be of any GPU.
+    return torch.from_dlpack(to_dlpack(column[:count])) if count else column[:0].clone()

@@ -6,11 +6,13 @@ from unittest import mock
 
 import pytest
 import torch
+from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torch import nn
 
 from modularl_td3 import DeviceCollector, make_env, train
 from modularl_td3.capture import Captured
+from modularl_td3.replay.ring import RingBuffer
 from tests.cuda.mocks import Graph, MockCuda, Stream
 from tests.learners.test_td3 import make_learner
 from tests.recipes.runs import ROOT, TINY_REPLAY, python
@@ -76,6 +78,15 @@ class TestSecondGpu:
         first, second = (capture.stream for capture in cuda.captures)
         assert first is not second
         assert first.device == second.device == torch.device("cuda:1")
+
+    def test_a_buffer_is_saved_whichever_device_is_current(self):
+        buffer = RingBuffer(8)
+        buffer.extend(TensorDict(step=torch.arange(3), batch_size=[3]))
+        # As `Tensor.__dlpack__` does for any GPU but the current one.
+        with mock.patch.object(torch.Tensor, "__dlpack__", side_effect=BufferError):
+            saved = buffer.state_dict()["rows"]["step"]
+        assert saved.tolist() == [0, 1, 2]
+        assert saved.untyped_storage().nbytes() == 3 * 8
 
     @pytest.mark.cuda
     @two_gpus
