@@ -41,6 +41,7 @@ def parse(argv: Sequence[str]) -> dict[str, Any]:
     resume.add_argument("path", metavar="DIR")
     resume.add_argument("--steps", type=number, metavar="N", help="a new total for the run")
     resume.add_argument("--checkpoint", type=number, metavar="STEP", help="instead of the latest")
+    resume.add_argument("--device", help="instead of the run's: cpu, cuda or cuda:N")
 
     score = command("eval", "evaluate", "Score a run's policy, without exploration.")
     score.add_argument("path", metavar="DIR")

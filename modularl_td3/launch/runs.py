@@ -14,6 +14,7 @@ from modularl_td3.console import console
 from modularl_td3.envs.make import EnvSource
 from modularl_td3.errors import InputError
 from modularl_td3.launch.assembly import Assembly, assembled
+from modularl_td3.launch.moving import moved, with_its_simulator
 from modularl_td3.launch.resolve import Values, resolve
 from modularl_td3.launch.stored import portable, require_same, require_standing_in, saved_settings
 from modularl_td3.recipes.base import Recipe
@@ -72,6 +73,7 @@ def resume(
     *,
     steps: int | None = None,
     checkpoint: int | None = None,
+    device: torch.device | str | None = None,
     callback: Callback | None = None,
     **objects: Any,
 ) -> Run:
@@ -80,6 +82,7 @@ def resume(
     Args:
         steps: A new total for the run.
         checkpoint: The step to go on from, if not the latest.
+        device: Where to go on, if not where the run was.
         objects: What the run was given that its settings file cannot name, such as a lambda, under
             the same name: `env`, `env_kwargs`, `recipe`, `actor`, `critic`, `loss`,
             `success_predicate` or `logger`.
@@ -87,7 +90,7 @@ def resume(
     exit_if_imported_by_worker()
     objects = _given(**objects)
     with RunFolder.open(path) as folder:
-        saved = read_settings(folder.settings)
+        saved = moved(read_settings(folder.settings), device)
         recipe = resolve(saved | objects | _given(steps=steps))
         require_standing_in(objects, saved, recipe)
         check_logger(recipe.logger)
@@ -102,6 +105,7 @@ def resume(
                     f"steps is {recipe.steps:,}, but it is the run's total, and the run has "
                     f"done {state['step']:,}. Give more than that."
                 )
+            recipe = with_its_simulator(recipe, state)
         with assembled(recipe) as assembly:
             if state is None:  # it was killed before its first checkpoint
                 recipe.fill_replay(assembly.algorithm, assembly.spaces)

@@ -16,6 +16,7 @@ from modularl_td3.storage.folder import RunFolder
 # What a run may change when it is resumed. All else is baked into its checkpoint.
 ADJUSTABLE = {
     *("steps", "compile", "threads", "ray_address", "logger"),
+    *("device", "bf16", "tf32"),
     *("log_every", "eval_every", "eval_episodes", "checkpoint_every"),
 }
 

@@ -20,6 +20,7 @@ from modularl_td3.storage.folder import RunFolder, resume_command
 from modularl_td3.training.algorithms import Algorithm, Scalars
 from modularl_td3.training.checkpoints import Checkpoints
 from modularl_td3.training.evaluation import EndlessEpisode
+from modularl_td3.training.generators import restore_generators
 from modularl_td3.training.monitor import LEARNING_MEND, Monitor
 from modularl_td3.training.progress import Progress
 from modularl_td3.training.records import Records, require_own_names
@@ -203,7 +204,8 @@ class Loop:
             self._cut_episodes()
         last_row = step if self._unlearned is None else step - 1
         self._records.begin(step, keep_until=last_row, seconds=state["seconds"])
-        GlobalRNGState().load_state_dict(state["generators"])
+        then = torch.device(state["settings"]["device"])
+        restore_generators(state["generators"], then=then, now=self._device)
 
     def _cut_episodes(self) -> None:
         warnings.warn(
