@@ -1,7 +1,6 @@
 """What tells an accelerator from the CPU: each operation is a launch, and each read a stall."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -14,8 +13,11 @@ def is_accelerator(device: torch.device) -> bool:
     return device.type != "cpu"
 
 
-def copy_all(targets: Iterable[Tensor], sources: Iterable[Tensor]) -> None:
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     """Copy with one launch for each dtype, where the pairs are dense and laid out alike."""
+    if targets and not is_accelerator(targets[0].device):
+        copy_each(targets, sources)
+        return
     groups: dict[tuple, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
     for target, source in zip(targets, sources, strict=True):
         into, out_of = groups[target.dtype, source.dtype]

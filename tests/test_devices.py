@@ -1,10 +1,14 @@
+import pytest
 import torch
 
+from modularl_td3 import devices
 from modularl_td3.capture.fixed_memory import as_function
 from modularl_td3.devices import copy_all
 
 
-def test_mixed_dtypes_and_strides_are_all_copied():
+@pytest.mark.parametrize("accelerator", [False, True])
+def test_mixed_dtypes_and_strides_are_all_copied(accelerator, monkeypatch):
+    monkeypatch.setattr(devices, "is_accelerator", lambda device: accelerator)
     sources = [torch.rand(2, 3).T, torch.tensor([True]), torch.tensor(2**53 + 1), torch.rand(4)]
     targets = [torch.zeros(source.shape, dtype=source.dtype) for source in sources]
     copy_all(targets, sources)
