@@ -9,12 +9,14 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase
 
+from modularl_td3 import devices
 from modularl_td3.capture import Captured
 from modularl_td3.collectors.acting import Policy, act, memory_keys, modules, under_next
 from modularl_td3.collectors.tape import Tape
 from modularl_td3.columns import Columns, flat
-from modularl_td3.envs.base import DONE_KEYS, BatchedEnv, step_entries
+from modularl_td3.envs.base import DONE_KEYS, BatchedEnv, Outcome, step_entries
 from modularl_td3.envs.gym.adapter import GymnasiumAdapter
+from modularl_td3.envs.staged import StagedEnv
 from modularl_td3.errors import InputError
 from modularl_td3.internals.torchrl import unchecked_tensordict
 
@@ -30,6 +32,8 @@ def make_rollout(
         return TorchRLRollout(env, policy, traj_ids, compile)
     if isinstance(env, GymnasiumAdapter) and env.device.type == "cpu":
         return ArrayRollout(env, policy, traj_ids, compile)
+    if isinstance(env, StagedEnv) and devices.is_accelerator(env.device):
+        return StagedRollout(env, policy, traj_ids, compile, usual_steps)
     return TapeRollout(env, policy, traj_ids, compile, usual_steps)
 
 
@@ -121,8 +125,9 @@ class TapeRollout(BatchedRollout):
         self._captured = Captured(step, name=name, watch=watch, enabled=compile)
 
         row = flat(env.fake_tensordict()) | {TRAJ_IDS: traj_ids}
-        derived = (*NEVER_SET, NEXT_DONE)
-        self._tape = Tape({k: v for k, v in row.items() if k not in derived}, usual_steps)
+        # An accelerator gets them with the copy of the other flags. The CPU makes them quicker.
+        self._derived = () if devices.is_accelerator(env.device) else (*NEVER_SET, NEXT_DONE)
+        self._tape = Tape({k: v for k, v in row.items() if k not in self._derived}, usual_steps)
 
     def _run(self, steps: int) -> tuple[Columns, list[Columns]]:
         call = self._call if self.env.traceable else lambda: self._apply(self._call())
@@ -132,9 +137,10 @@ class TapeRollout(BatchedRollout):
             self._tape.rewind()
             written += [call() for _ in range(count)]
             self._tape.read(entries, start, count)
-        entries[NEXT_DONE] = entries["next", "terminated"] | entries["next", "truncated"]
-        for key in NEVER_SET:
-            entries[key] = torch.zeros_like(entries["is_init"])
+        if self._derived:
+            entries[NEXT_DONE] = entries["next", "terminated"] | entries["next", "truncated"]
+            for key in NEVER_SET:
+                entries[key] = torch.zeros_like(entries["is_init"])
         return entries, written
 
     def _whole_step(self, *memory: Columns) -> Columns:
@@ -142,12 +148,60 @@ class TapeRollout(BatchedRollout):
 
     def _apply(self, written: Columns) -> Columns:
         action = written.pop("action")
-        after = step_entries(self.env.advance(action.clone()))  # a task may change its action
+        done = self._record(action, self.env.advance(action.clone()))  # a task may change it
+        self._set_inputs(self.env.restart(done) | {"is_init": done})
+        return written
+
+    def _record(self, action: Tensor, outcome: Outcome) -> Tensor:
+        """Write a step's row, and return where it ended an episode."""
+        after = step_entries(outcome)
         row: Columns = {under_next(key): value for key, value in after.items()}
         self._tape.write(row | self.inputs | {"action": action, TRAJ_IDS: self.traj_ids})
         number_new_episodes(self.traj_ids, after["done"])
-        self._set_inputs(self.env.restart(after["done"]) | {"is_init": after["done"]})
+        return after["done"]
+
+
+class StagedRollout(TapeRollout):
+    """Three graphs of ours take turns with the simulator's two, and hand on through fixed memory.
+
+    The CPU does without: its physics takes far longer than all the rest.
+    """
+
+    env: StagedEnv
+
+    def __init__(
+        self, env: Any, policy: Policy, traj_ids: Tensor, compile: bool, usual_steps: int
+    ) -> None:
+        super().__init__(env, policy, traj_ids, compile, usual_steps)
+        self._action = self._action_spec.zero()
+        self._done = torch.zeros_like(self.inputs["is_init"])
+        watch = modules(policy, env)
+        self._captured = Captured(self._act, name="policy", watch=watch, enabled=compile)
+        self._after_step = Captured(self._judge, name="reward", watch=[env], enabled=compile)
+        self._after_restart = Captured(self._look, name="reset", watch=[env], enabled=compile)
+
+    def run(self, steps: int) -> TensorDict:
+        with self._after_step.repeating(), self._after_restart.repeating():
+            return super().run(steps)
+
+    def _apply(self, written: Columns) -> Columns:
+        self.env.run_step()
+        self._after_step()
+        self.env.run_restart()
+        self._after_restart()
         return written
+
+    def _act(self, *memory: Columns) -> Columns:
+        written = self._decide(*memory)
+        self.env.begin_step(self._action.copy_(written.pop("action")).clone())
+        return written
+
+    def _judge(self) -> None:
+        self._done.copy_(self._record(self._action, self.env.end_step()))
+        self.env.begin_restart(self._done)
+
+    def _look(self) -> None:
+        self._set_inputs(self.env.end_restart(self._done) | {"is_init": self._done})
 
 
 class ArrayRollout(BatchedRollout):

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from modularl_td3 import devices
 from modularl_td3.columns import Columns
 
 TAPE_STEPS, TAPE_BYTES = 256, 2**24
@@ -21,19 +22,25 @@ class Tape:
     def __init__(self, row: Columns, usual_steps: int) -> None:
         affordable = TAPE_BYTES // sum(value.nbytes for value in row.values())
         self.length = min(TAPE_STEPS, max(affordable, min(usual_steps, STEPS_WORTH_READING)))
+        self._cursor = next(iter(row.values())).new_zeros(1, dtype=torch.long)
+        if devices.is_accelerator(self._cursor.device) and usual_steps == 1:
+            self.length = 1  # which needs no rewinding
         self._tracks = {
             key: value.new_zeros(self.length, *value.shape) for key, value in row.items()
         }
-        self._cursor = next(iter(row.values())).new_zeros(1, dtype=torch.long)
         self._views: dict[int, Columns] = {}  # by number of steps; slicing costs more than copying
 
     def rewind(self) -> None:
-        self._cursor.zero_()
+        if self.length > 1:
+            self._cursor.zero_()
 
     def write(self, row: Columns) -> None:
+        """A track that the row has no entry for stays zero."""
         for key, track in self._tracks.items():
-            track.index_copy_(0, self._cursor, row[key].unsqueeze(0))
-        self._cursor.add_(1)
+            if key in row:
+                track.index_copy_(0, self._cursor, row[key].unsqueeze(0))
+        if self.length > 1:
+            self._cursor.add_(1)
 
     def new_batch(self, steps: int) -> Columns:
         """Return uninitialised [env, time, ...] tensors to `read` into."""
@@ -47,9 +54,11 @@ class Tape:
         if count not in self._views:
             tracks = self._tracks.items()
             self._views[count] = {key: track[:count].transpose(0, 1) for key, track in tracks}
-        for key, view in self._views[count].items():
-            column = batch[key]
-            (column if column.shape[1] == count else column[:, start : start + count]).copy_(view)
+        views = self._views[count]
+        columns = [batch[key] for key in views]
+        if count < columns[0].shape[1]:
+            columns = [column[:, start : start + count] for column in columns]
+        devices.copy_all(columns, list(views.values()))
 
 
 def _empty(like: Tensor, shape: tuple[int, ...]) -> Tensor:

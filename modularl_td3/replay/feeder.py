@@ -2,7 +2,9 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
@@ -16,6 +18,7 @@ from torchrl.data import (
 )
 from torchrl.data import PrioritizedSampler as AnyPrioritizedSampler
 
+from modularl_td3 import devices
 from modularl_td3.capture import Captured
 from modularl_td3.columns import Columns, Key, flat
 from modularl_td3.errors import InputError
@@ -25,6 +28,7 @@ from modularl_td3.internals.torchrl import (
     sampler_generator,
     stored_rows,
 )
+from modularl_td3.replay.gather import Gather
 from modularl_td3.replay.layout import Layout
 from modularl_td3.replay.prioritized import PrioritizedSampler
 from modularl_td3.replay.ring import RecentMemory, RingBuffer
@@ -51,6 +55,11 @@ class Feeder:
     def __init__(self, *, compile: bool) -> None:
         self._compile = compile
         self._captured: tuple[tuple, Captured, Captured] | None = None
+        self._gathers: WeakKeyDictionary[ReplayBuffer, Gather] = WeakKeyDictionary()
+
+    def __reduce__(self) -> tuple:
+        """A copy serves other buffers, so it starts without graphs."""
+        return partial(Feeder, compile=self._compile), ()
 
     def run(
         self, buffer: ReplayBuffer, update: Update, *, times: int, batch_size: int, weight_key: Key
@@ -71,7 +80,11 @@ class Feeder:
         stored = Layout.of(stored_rows(buffer.storage))
         layout = Layout((batch_size, *stored.batch_size[1:]), stored.groups, stored.names)
         if type(buffer.sampler) is RandomSampler:
-            _uniformly(buffer, rows, layout, update, times)
+            if devices.is_accelerator(next(iter(rows.values())).device):
+                for batch in self._gather(buffer, rows, batch_size).batches(buffer, times):
+                    update(batch, layout)
+            else:
+                _uniformly(buffer, rows, layout, update, times)
             return
         draw, write = self._priority_steps(buffer.sampler, batch_size)
         with draw.repeating(), write.repeating():
@@ -82,6 +95,11 @@ class Feeder:
                     batch[weight_key] = _spread(drawn["weights"], layout.batch_size)
                 if (squared_error := update(batch, layout)) is not None:
                     write(drawn["index"], squared_error)
+
+    def _gather(self, buffer: ReplayBuffer, rows: Columns, size: int) -> Gather:
+        if buffer not in self._gathers or not self._gathers[buffer].serves(rows, size):
+            self._gathers[buffer] = Gather(rows, size, compile=self._compile)
+        return self._gathers[buffer]
 
     def _priority_steps(self, sampler: PrioritizedSampler, size: int) -> tuple[Captured, Captured]:
         generator = sampler_generator(sampler)

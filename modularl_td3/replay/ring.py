@@ -16,7 +16,7 @@ from torchrl.data.replay_buffers import (
     TensorDictReplayBuffer,
 )
 
-from modularl_td3 import checks
+from modularl_td3 import checks, devices
 from modularl_td3.columns import Columns, Key
 from modularl_td3.errors import InputError
 from modularl_td3.internals import torchrl as internals
@@ -28,8 +28,8 @@ from modularl_td3.replay.steps import DONE, TRUNCATED, columns_of, nest, time_ma
 class RingBuffer(TensorDictReplayBuffer):
     """A `TensorDictReplayBuffer` of flat rows, in which the newest overwrite the oldest.
 
-    It keeps the keys of its first batch and adds none of its own. Writing is a slice copy per key,
-    with no host read.
+    It keeps the keys of its first batch and adds none of its own. Writing is a slice copy for each
+    dtype, with no host read.
     """
 
     def __init__(
@@ -90,12 +90,16 @@ class RingBuffer(TensorDictReplayBuffer):
         with internals.buffer_lock(self), torch.no_grad():
             start = (internals.write_cursor(self) + skipped) % capacity
             before_wrap = min(count, capacity - start)
+            targets, sources = [], []
             for key, column in self._columns.items():
                 value = rows[key]
                 if before_wrap < total:
-                    column[: count - before_wrap].copy_(value[skipped + before_wrap :])
+                    targets.append(column[: count - before_wrap])
+                    sources.append(value[skipped + before_wrap :])
                     value = value[skipped : skipped + before_wrap]
-                column[start : start + before_wrap] = value
+                targets.append(column[start : start + before_wrap])
+                sources.append(value)
+            devices.copy_all(targets, sources)
             internals.count_writes(self, total)
             self._announce(start, count)
         internals.wake_samplers(self)

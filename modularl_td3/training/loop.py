@@ -10,6 +10,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.checkpoint import GlobalRNGState
 
+from modularl_td3 import devices
 from modularl_td3.collectors.device import DeviceCollector
 from modularl_td3.collectors.pool import WorkerPool
 from modularl_td3.console import console
@@ -72,7 +73,8 @@ class Loop:
         self._checkpoints = Checkpoints(RunFolder(run.path).checkpoints)
         self._records = records
         keys = [entry.key for entry in algorithm.architecture.observations]
-        self._monitor = Monitor(collector.num_envs, keys, self._device)
+        compile = settings.get("compile", True)
+        self._monitor = Monitor(collector.num_envs, keys, self._device, compile=compile)
         self._unlearned: TensorDictBase | None = None
         self._saved_step: int | None = None
 
@@ -109,7 +111,7 @@ class Loop:
         self._unlearned = None
         for metrics in self.algorithm.learn(batch, step):
             self._watch(metrics)
-        if self._device.type == "cpu":  # elsewhere a check would stall the device
+        if not devices.is_accelerator(self._device):  # which a check would stall
             self._monitor.check()
 
         if is_due(cadence.log_every) or is_due(cadence.eval_every):

@@ -9,7 +9,11 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 from torch.nn import functional as F
 
+from modularl_td3 import devices
+from modularl_td3.capture import Captured
+from modularl_td3.columns import Columns
 from modularl_td3.errors import RunError
+from modularl_td3.replay.steps import DONE, REWARD
 
 NEVER = 2**62
 ENV_MEND = "Fix the environment"
@@ -17,10 +21,15 @@ LEARNING_MEND = "Learning has diverged: lower lr, or scale the rewards down"
 
 
 class Monitor:
-    """Only `check` and `take` read the host."""
+    """Only `check` and `take` read the host. All sums change in place, so that graphs can add."""
 
     def __init__(
-        self, num_envs: int, observation_keys: Sequence[NestedKey], device: torch.device
+        self,
+        num_envs: int,
+        observation_keys: Sequence[NestedKey],
+        device: torch.device,
+        *,
+        compile: bool = True,
     ) -> None:
         def observations(*prefix: str) -> list[tuple[Any, str, str]]:
             return [((*prefix, k), f"the environment's {k!r}", ENV_MEND) for k in observation_keys]
@@ -30,56 +39,57 @@ class Monitor:
             *observations(),
             ("action", "the policy's action", LEARNING_MEND),
             *observations("next"),
-            (("next", "reward"), "the environment's reward", ENV_MEND),
+            (REWARD, "the environment's reward", ENV_MEND),
         ]
-        self._faults: dict[tuple[int, str, str], Tensor] = {}  # the first step of each
+        self._keys = [*(key for key, *_ in self._sources), DONE]
+        # The first step at which each source, and each loss, was not finite.
+        self._faults = torch.full((len(self._sources),), NEVER, device=device)
+        self._loss_faults: dict[str, Tensor] = {}
+        self._step, self._known_step = self._faults.new_zeros(()), 0
         self._unfinished = torch.zeros(num_envs, dtype=torch.float64, device=device)
         self._ended = torch.zeros(2, dtype=torch.float64, device=device)  # episodes, their returns
         self._episodes = 0
         self._sums: dict[str, Tensor] = {}
         self._counts: Counter[str] = Counter()
+        # The CPU would spend longer on compiling these than they save.
+        enabled = compile and devices.is_accelerator(device)
+        self._add_batch = Captured(self._sum_returns, name="sum of returns", enabled=enabled)
+        self._add_metrics = Captured(self._sum_metrics, name="sum of metrics", enabled=enabled)
 
     def watch_batch(self, batch: TensorDictBase, step: int) -> None:
         """Take the [env, time] batch that brought the run to `step`."""
-        num_envs, length = batch.shape
-        time = torch.arange(1, length + 1, device=self._ended.device)
-        steps = step - num_envs * (length - time)
-        for order, (key, source, mend) in enumerate(self._sources):
-            finite = batch[key].isfinite().reshape(num_envs, length, -1).all(dim=(0, 2))
-            self._note((order, source, mend), steps.masked_fill(finite, NEVER).amin())
-
-        reward, done = (batch["next", key].reshape(num_envs, length) for key in ("reward", "done"))
-        totals = reward.cumsum(1, dtype=torch.float64) + self._unfinished[:, None]
-        last_end = (done * time).amax(1, keepdim=True)  # 0 where no episode ended
-        finished = F.pad(totals, (1, 0)).gather(1, last_end).squeeze(1)
-        self._unfinished = totals[:, -1] - finished
-        self._ended += torch.stack([done.sum(dtype=torch.float64), finished.sum()])
+        self._move_to(step)
+        self._add_batch({key: batch.get(key) for key in self._keys})
 
     def watch_metrics(self, metrics: Mapping[str, Tensor], step: int) -> None:
+        self._move_to(step)
         for name, value in metrics.items():
-            self._sums[name] = self._sums[name] + value if name in self._sums else value
+            if name not in self._sums:
+                self._begin(name, value)
             self._counts[name] += 1
-            if name.startswith("loss"):
-                fault = (len(self._sources) + (name == "loss_actor"), name, LEARNING_MEND)
-                self._note(fault, torch.where(value.isfinite(), NEVER, step))
+        if metrics:
+            self._add_metrics(dict(metrics))
 
     def check(self) -> None:
         """Raise `RunError` if anything has been NaN or infinite."""
-        steps = torch.stack(list(self._faults.values())).tolist() if self._faults else []
-        if min(steps, default=NEVER) < NEVER:
-            step, (_, source, mend) = min(zip(steps, self._faults, strict=True))
+        steps = torch.cat([self._faults, *self._loss_faults.values()]).tolist()
+        if min(steps) < NEVER:
+            faults = [(order, *about) for order, (_, *about) in enumerate(self._sources)]
+            last = len(faults)
+            faults += [(last + (n == "loss_actor"), n, LEARNING_MEND) for n in self._loss_faults]
+            step, (_, source, mend) = min(zip(steps, faults, strict=True))
             raise RunError(f"At step {step:,}, {source} is NaN or infinite. {mend}.")
 
     def take(self) -> dict[str, float]:
         """Return the means since the last call."""
         episodes, returns = self._ended.tolist()
         self._episodes += int(episodes)
-        row = {name: total.item() / self._counts[name] for name, total in self._sums.items()}
+        row = {name: self._sums[name].item() / count for name, count in self._counts.items()}
         row["episodes"] = self._episodes
         if episodes:
             row["episode_return"] = returns / episodes
         self._ended.zero_()
-        self._sums, self._counts = {}, Counter()
+        self._forget_metrics()
         return row
 
     def cut(self) -> None:
@@ -91,7 +101,7 @@ class Monitor:
             "unfinished": self._unfinished,
             "ended": self._ended,
             "episodes": self._episodes,
-            "sums": self._sums,
+            "sums": {name: self._sums[name] for name in self._counts},
             "counts": self._counts,
         }
 
@@ -99,8 +109,49 @@ class Monitor:
         self._unfinished.copy_(state["unfinished"])
         self._ended.copy_(state["ended"])
         self._episodes = state["episodes"]
-        self._sums = {name: total.to(self._ended.device) for name, total in state["sums"].items()}
-        self._counts = Counter(state["counts"])
+        self._forget_metrics()
+        for name, total in state["sums"].items():
+            if name not in self._sums:
+                self._begin(name, total)
+            self._sums[name].copy_(total)
+        self._counts.update(state["counts"])
 
-    def _note(self, fault: tuple[int, str, str], step: Tensor) -> None:
-        self._faults[fault] = torch.minimum(self._faults.get(fault, step), step)
+    def _move_to(self, step: int) -> None:
+        if step != self._known_step:
+            self._step.fill_(step)
+            self._known_step = step
+
+    def _begin(self, name: str, like: Tensor) -> None:
+        dtype = torch.promote_types(like.dtype, torch.float32)
+        self._sums[name] = self._ended.new_zeros(like.shape, dtype=dtype)
+        if name.startswith("loss"):
+            self._loss_faults[name] = self._faults.new_full((1,), NEVER)
+
+    def _forget_metrics(self) -> None:
+        for total in self._sums.values():
+            total.zero_()
+        self._counts.clear()
+
+    def _sum_returns(self, batch: Columns) -> None:
+        num_envs, length = batch[DONE].shape[:2]
+        time = torch.arange(1, length + 1, device=self._ended.device)
+        steps = self._step - num_envs * (length - time)
+        finite = [
+            batch[key].isfinite().reshape(num_envs, length, -1).all(dim=(0, 2))
+            for key, *_ in self._sources
+        ]
+        first = torch.where(torch.stack(finite), NEVER, steps).amin(1)
+        self._faults.clamp_(max=first)
+
+        reward, done = (batch[key].reshape(num_envs, length) for key in (REWARD, DONE))
+        totals = reward.cumsum(1, dtype=torch.float64) + self._unfinished[:, None]
+        last_end = (done * time).amax(1, keepdim=True)  # 0 where no episode ended
+        finished = F.pad(totals, (1, 0)).gather(1, last_end).squeeze(1)
+        self._unfinished.copy_(totals[:, -1] - finished)
+        self._ended.add_(torch.stack([done.sum(dtype=torch.float64), finished.sum()]))
+
+    def _sum_metrics(self, metrics: dict[str, Tensor]) -> None:
+        for name, value in metrics.items():
+            self._sums[name].add_(value.detach())
+            if (fault := self._loss_faults.get(name)) is not None:
+                fault.clamp_(max=self._step.masked_fill(value.isfinite(), NEVER))
