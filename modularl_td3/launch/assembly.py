@@ -15,6 +15,7 @@ from modularl_td3.envs.gym import pitfalls
 from modularl_td3.envs.gym.adapter import GymnasiumAdapter
 from modularl_td3.envs.make import EnvSource, bind_env, make_env, resolve_device
 from modularl_td3.errors import InputError
+from modularl_td3.launch.precision import tf32_allowed
 from modularl_td3.launch.resolve import complete, with_parts_imported
 from modularl_td3.launch.trial import tried
 from modularl_td3.recipes.base import Recipe
@@ -36,7 +37,7 @@ class Assembly:
 
 @contextmanager
 def assembled(recipe: Recipe, *, trial: bool = False) -> Iterator[Assembly]:
-    """Environments and workers end with the block, and PyTorch gets its threads back."""
+    """Environments and workers end with the block, and PyTorch gets its settings back."""
     source = bind_env(named_function("env", recipe.env), recipe.env_kwargs)
     device = resolve_device(recipe.device)
     assert recipe.num_envs is not None
@@ -52,6 +53,8 @@ def assembled(recipe: Recipe, *, trial: bool = False) -> Iterator[Assembly]:
         recipe = complete(recipe, num_envs=num_envs, threads=torch.get_num_threads())
         cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(recipe.threads or 1)
+        if recipe.tf32 and device.type == "cuda":
+            cleanup.enter_context(tf32_allowed())
 
         if isinstance(env, GymnasiumAdapter):
             env.set_seed(recipe.seed * size)  # rows count up from it; runs must share none

@@ -35,7 +35,7 @@ class ActorCriticRecipe(td3.OffPolicyRecipe, section="Actor and critics"):
     optimizer: str = td3.setting(
         "adam", "adamw decouples the weight decay", choices=("adam", "adamw")
     )
-    bf16: bool = td3.setting(False, "run the update's networks in bfloat16, on CUDA")
+    bf16: bool | None = td3.setting(False, "run the update's networks in bfloat16, on CUDA")
     exploration: str = td3.setting(
         "gaussian", "the kind of action noise", choices=("gaussian", "ou", "per-env")
     )

@@ -17,11 +17,14 @@ ON_CPU = {
     "hidden_sizes": (64, 64),
     "lr": 1e-3,
 }
+# An evaluation runs on the CPU, and a GPU waits for it.
+MOST_EVALUATIONS_ON_CPU, MOST_EVALUATIONS_ON_GPU = 100, 20
+FIRST_WITH_BF16 = (8, 0)  # the compute capability of Ampere
 CROWDED_EDGE = 0.2  # of the targets' probability, on the two outermost atoms
 
 
 class FastTD3Recipe(td3.TD3Recipe, section="Categorical critics"):
-    """The recipe `fast-td3`, sized for a GPU. What it leaves None follows the number of envs."""
+    """The recipe `fast-td3`, sized for a GPU. What it leaves None follows the rest of the run."""
 
     atoms: int = td3.setting(101, "returns that a critic gives a probability", least=2)
     v_min: float = td3.setting(-250.0, "the lowest of them", least=-math.inf)
@@ -38,6 +41,7 @@ class FastTD3Recipe(td3.TD3Recipe, section="Categorical critics"):
     warmup_steps = None
     updates_per_step = None
     optimizer = "adamw"
+    bf16 = None
     actor_weight_decay = 0.1
     critic_weight_decay = 0.1
     exploration = "per-env"
@@ -47,6 +51,12 @@ class FastTD3Recipe(td3.TD3Recipe, section="Categorical critics"):
     presets: ClassVar = {
         "Pendulum-v1": {"steps": 100_000, "gamma": 0.98, "v_min": -600, "v_max": 20},
         "InvertedPendulum-v5": {"steps": 200_000, "v_min": -5, "v_max": 105},
+        # From each task's range of rewards, times 1 / (1 - gamma). An atom lies at 0.
+        "HalfCheetah-v5": {"v_min": -100, "v_max": 1900},
+        "Hopper-v5": {"v_min": -30, "v_max": 570},
+        "Walker2d-v5": {"v_min": -50, "v_max": 950},
+        "Ant-v5": {"v_min": -300, "v_max": 1200},
+        "Humanoid-v5": {"v_min": -75, "v_max": 1425},
     }
 
     @classmethod
@@ -58,7 +68,11 @@ class FastTD3Recipe(td3.TD3Recipe, section="Categorical critics"):
         return own | {"steps": 16 * own["steps"]} if "steps" in own else own
 
     def derived(self, num_envs: int) -> dict[str, Any]:
-        return super().derived(num_envs) | {
+        usual, on_cuda = super().derived(num_envs), self.device.startswith("cuda")
+        most = MOST_EVALUATIONS_ON_GPU if on_cuda else MOST_EVALUATIONS_ON_CPU
+        return usual | {
+            "eval_every": usual["eval_every"] * math.ceil(self.steps / usual["eval_every"] / most),
+            "bf16": on_cuda and _has_bf16(self.device),
             "buffer_size": max(1_000_000, 1024 * num_envs),
             "warmup_steps": 10 * num_envs,
             "updates_per_step": 2 / num_envs,
@@ -83,3 +97,9 @@ class FastTD3Recipe(td3.TD3Recipe, section="Categorical critics"):
             f"At step {row['step']:,}, {row['support_edge']:.0%} of the critics' targets lie at "
             "the edge of their support, where returns are clipped. Widen v_min and v_max."
         )
+
+
+def _has_bf16(device: str) -> bool:
+    import torch
+
+    return torch.cuda.get_device_capability(device) >= FIRST_WITH_BF16

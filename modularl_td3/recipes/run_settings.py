@@ -23,6 +23,7 @@ class RunSettings(Settings, section="Run"):
     )
     preset: bool = setting(True, "start from the task's preset, if it has one")
     compile: bool = setting(True, "compile the update and the rollout")
+    tf32: bool = setting(True, "allow TensorFloat-32 in matrix multiplications, on CUDA")
     threads: int | None = setting(
         None, "PyTorch's threads (as many as the networks can use)", positive=True, most=1024
     )
