@@ -1,9 +1,10 @@
 """The private names of `nn.Module` and `Tensor` that running a user's network relies on."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 # If a module has this attribute, calling the module calls it, in place of the hooks and `forward`.
@@ -24,6 +25,11 @@ def forward_hooks(layer: nn.Module) -> list[Callable[..., Any]]:
 def call_with_hooks(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Call a layer as if it had no `CALL_OVERRIDE`."""
     return layer._call_impl(*args, **kwargs)
+
+
+def views_like(flat: Tensor, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Part a vector into views with the shapes of `tensors`, in one call."""
+    return torch._utils._unflatten_dense_tensors(flat, tensors)
 
 
 def times_changed(tensor: Tensor) -> int:

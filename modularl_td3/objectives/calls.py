@@ -128,7 +128,8 @@ class CalledLoss(NetworkHolder):
         critics = self._critics
         shared = [] if critics.stacked else shared_layers([self.actor_network, *critics.networks])
         recurrent = recurrent_layers([*self._actor.layers, *critics.layers])
-        with critics.learning(self.qvalue_network_params) as weights, unrolling(recurrent):
+        learning = critics.learning(self.qvalue_network_params, may_batch=not self.deactivate_vmap)
+        with learning as weights, unrolling(recurrent):
             vars(self)["_call"] = Call(weights, SharedResults(shared), bool(recurrent))
             try:
                 yield

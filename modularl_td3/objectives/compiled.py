@@ -4,6 +4,7 @@ The graph computes the gradients along with the loss, and `backward` only hands 
 """
 
 import warnings
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,7 +16,7 @@ from torch.autograd.function import once_differentiable
 
 from modularl_td3.columns import flat
 from modularl_td3.errors import InputError
-from modularl_td3.internals.layers import without_gradient_hooks
+from modularl_td3.internals.layers import views_like, without_gradient_hooks
 from modularl_td3.objectives.batch_step import BatchStep
 from modularl_td3.replay.layout import Layout
 
@@ -30,6 +31,7 @@ class CompiledMethod:
         self, method: Method, loss: nn.Module, weights: Callable[[], list[Tensor]], name: str
     ) -> None:
         self._method, self._weights, self._name = method, weights, name
+        self._reached: dict[tuple[int, ...], list[Tensor]] = {}  # by their ids
         self._steps = {
             learns: BatchStep(partial(self._step, learns), name=name, watch=[loss])
             for learns in (False, True)
@@ -47,18 +49,13 @@ class CompiledMethod:
             return self._method(batch)
 
         outputs: dict[Any, Tensor] = {}
-        gradients: dict[Any, dict[int, Tensor]] = {}
-        for (kind, key, *index), tensor in self._steps[learns](columns, layout).items():
+        for (kind, key, *ids), tensor in self._steps[learns](columns, layout).items():
             if kind == "written":
                 batch.set(key, tensor)
             elif kind == "gradient":
-                gradients.setdefault(key, {})[index[0]] = tensor
+                outputs[key] = _WithGradient.apply(outputs[key], tensor, *self._reached[ids[0]])
             else:
                 outputs[key], is_pair = tensor, kind == "pair"
-        weights = self._weights() if gradients else []
-        for key, found in gradients.items():
-            reached = [weights[index] for index in found]
-            outputs[key] = _WithGradients.apply(outputs[key], list(found.values()), *reached)
         return (outputs.pop(LOSS), outputs) if is_pair else TensorDict(outputs)
 
     def _step(self, learns: bool, batch: TensorDictBase) -> dict[Any, Tensor]:
@@ -76,30 +73,34 @@ class CompiledMethod:
         for key in losses:
             if outputs[key].requires_grad:
                 gradients = self._gradients(key, outputs[key])
-                results |= {("gradient", key, index): g for index, g in gradients.items()}
+                results |= {("gradient", key, ids): joined for ids, joined in gradients.items()}
         return results
 
-    def _gradients(self, key: Any, loss: Tensor) -> dict[int, Tensor]:
+    def _gradients(self, key: Any, loss: Tensor) -> dict[tuple[int, ...], Tensor]:
+        """Return one flat tensor for the weights of each dtype, under their ids."""
         if loss.ndim:
             raise InputError(
                 f"{key} has shape {list(loss.shape)}, but compile=True needs a scalar. "
                 "Use reduction='mean' or 'sum', or leave compile out."
             )
-        weights = {i: weight for i, weight in enumerate(self._weights()) if weight.requires_grad}
-        with without_gradient_hooks(weights.values()):  # they run in the caller's backward
-            found = torch.autograd.grad(
-                loss, list(weights.values()), retain_graph=True, allow_unused=True
-            )
-        return {index: g for index, g in zip(weights, found, strict=True) if g is not None}
+        weights = [weight for weight in self._weights() if weight.requires_grad]
+        with without_gradient_hooks(weights):  # they run in the caller's backward
+            found = torch.autograd.grad(loss, weights, retain_graph=True, allow_unused=True)
+        by_dtype: dict[torch.dtype, dict[Tensor, Tensor]] = defaultdict(dict)
+        for weight, gradient in zip(weights, found, strict=True):
+            if gradient is not None:
+                by_dtype[weight.dtype][weight] = gradient.flatten()
+        self._reached |= {tuple(map(id, group)): list(group) for group in by_dtype.values()}
+        return {tuple(map(id, g)): torch.cat(list(g.values())) for g in by_dtype.values()}
 
 
-class _WithGradients(torch.autograd.Function):
+class _WithGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, loss: Tensor, gradients: list[Tensor], *weights: Tensor) -> Tensor:
-        ctx.gradients = gradients
+    def forward(ctx: Any, loss: Tensor, gradient: Tensor, *weights: Tensor) -> Tensor:
+        ctx.gradient, ctx.weights = gradient, weights
         return loss.clone()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *(gradient * scale for gradient in ctx.gradients)
+        return scale, None, *views_like(ctx.gradient * scale, ctx.weights)

@@ -17,7 +17,7 @@ from torchrl.objectives.utils import RANDOM_MODULE_LIST
 from modularl_td3.columns import Columns
 from modularl_td3.errors import InputError
 from modularl_td3.internals.layers import forward_hooks
-from modularl_td3.objectives.fan_out import fan_out
+from modularl_td3.objectives.fan_out import fan_out_rows, fan_out_stacks
 from modularl_td3.objectives.functional import as_params, tensors_in, tensors_of
 from modularl_td3.objectives.ties import Tied
 
@@ -26,18 +26,17 @@ MODULE_INTERNALS = set(vars(nn.Module()))
 
 @dataclass
 class Weights:
-    """Tensors in the layout of `params`."""
+    """Tensors in the layout of `params`, and each critic's share of them."""
 
     all: Columns
     _members: list[Tied]
 
     @cached_property
     def each(self) -> list[Columns]:
-        """Each critic's share."""
         if self._members[0].row is None:
             return [member.part_of(self.all) for member in self._members]
-        rows = zip(*(stack.unbind() for stack in self.all.values()), strict=True)
-        return [dict(zip(self.all, own, strict=True)) for own in rows]
+        rows = {key: stack.unbind() for key, stack in self.all.items()}
+        return [{key: row[one.row] for key, row in rows.items()} for one in self._members]
 
 
 class Critics:
@@ -71,6 +70,13 @@ class Critics:
     @property
     def layers(self) -> list[nn.Module]:
         return [layer for member in self.members for layer in member.layers]
+
+    @property
+    def batches(self) -> bool:
+        """Eager, vmap costs more than it saves on two critics, but it orders dropout's draws."""
+        count = len(self.members)
+        pays = count > 2 or (count == 2 and (self._random or torch.compiler.is_compiling()))
+        return pays and self._alike and self._vmap_works
 
     def gather(self) -> TensorDictParams:
         """Build `params` from the critics' present weights."""
@@ -115,7 +121,7 @@ class Critics:
         return Weights(tensors, self.members)
 
     @contextmanager
-    def learning(self, params: TensorDictParams) -> Iterator[Weights]:
+    def learning(self, params: TensorDictParams, *, may_batch: bool) -> Iterator[Weights]:
         """Yield the tensors of `params`, such that gradients reach them and the critics too.
 
         Within the block the critics hold rows of these, so that the same is true of any other
@@ -126,7 +132,13 @@ class Critics:
         if not stacks or not torch.is_grad_enabled():
             yield self.weights(tensors)
             return
-        weights = self.weights(tensors | fan_out(stacks, [one.tensors() for one in self.members]))
+        owned = [member.tensors() for member in self.members]
+        if may_batch and self.batches:
+            weights = self.weights(tensors | fan_out_stacks(stacks, owned))
+        else:
+            weights = self.weights({key: t for key, t in tensors.items() if key not in stacks})
+            for own, rows in zip(weights.each, fan_out_rows(stacks, owned), strict=True):
+                own.update(rows)
         with ExitStack() as swaps:
             for member, own in zip(self.members, weights.each, strict=True):
                 swaps.enter_context(member.using({key: own[key] for key in stacks}))
@@ -138,9 +150,9 @@ class Critics:
         owned = [member.tensors() for member in self.members]
         return [own[key] for own in owned for key in learning if not own[key].requires_grad]
 
-    def first(self, tensors: Columns, inputs: TensorDictBase, key: NestedKey) -> Tensor:
+    def first(self, weights: Weights, inputs: TensorDictBase, key: NestedKey) -> Tensor:
         """Return the first critic's output, as [1, ...]."""
-        return _output(self.members[0], self.members[0].part_of(tensors), inputs, key).unsqueeze(0)
+        return _output(self.members[0], weights.each[0], inputs, key).unsqueeze(0)
 
     def looped(self, weights: Weights, inputs: TensorDictBase, key: NestedKey) -> Tensor:
         """Return the critics' outputs, as [critics, ...], running one after the other."""
@@ -151,9 +163,7 @@ class Critics:
         self, weights: Weights, inputs: TensorDictBase, key: NestedKey, randomness: str
     ) -> Tensor:
         """Return what `looped` does, from one batched pass if the critics allow it and it pays."""
-        # Eager, vmap costs more than it saves on two critics. But it orders random draws otherwise.
-        pays = len(self.members) > 2 or self._random or torch.compiler.is_compiling()
-        if not (pays and self._alike and self._vmap_works):
+        if not self.batches:
             return self.looped(weights, inputs, key)
 
         def one(*own: Tensor) -> Tensor:

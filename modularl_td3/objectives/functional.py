@@ -28,6 +28,7 @@ class Functional:
         "_buffers",
         "_caches",
         "_dicts",
+        "_empty",
         "_seen",
     )
 
@@ -38,7 +39,8 @@ class Functional:
     def refresh(self) -> bool:
         """Look at the network again if any attribute of any layer has changed, and say so."""
         contents = self._contents()
-        if len(contents) == len(self._seen) and all(map(is_, contents, self._seen)):
+        same_sizes = len(contents) == len(self._seen) and not any(self._empty)
+        if same_sizes and all(map(is_, contents, self._seen)):
             return False
         self._survey()
         return True
@@ -89,13 +91,7 @@ class Functional:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy's layers have other dicts, which its first `refresh` finds."""
-        return vars(self) | {
-            "_dicts": [],
-            "_seen": [None],
-            "_slots": {},
-            "_buffers": [],
-            "_caches": [],
-        }
+        return vars(self) | dict.fromkeys(Functional.unwatched_attributes, ()) | {"_seen": [None]}
 
     def _survey(self) -> None:
         named = list(self.network.named_modules(remove_duplicate=False))
@@ -112,7 +108,8 @@ class Functional:
         attributes = [vars(layer) for layer in self.layers]
         self._caches = [(own, name) for own in attributes for name in WEIGHT_CACHES if name in own]
         inner = [value for own in attributes for value in own.values() if isinstance(value, dict)]
-        self._dicts = attributes + inner
+        self._dicts = attributes + [entries for entries in inner if entries]
+        self._empty = [entries for entries in inner if not entries]  # most are, and quicker so
         self._seen = self._contents()
 
     def _contents(self) -> list[Any]:

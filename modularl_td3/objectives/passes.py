@@ -56,7 +56,7 @@ class ActorCriticLoss(CalledLoss):
         """Return Qᵢ(s, a) of a batch or a pair, with gradients to the critics."""
         with self._call.shared.reusing(weights="online", side="critics"):
             weights = self._call.critics
-            if self.shared_learns_from == "actor":
+            if self.shared_learns_from == "actor" and not self._critics.stacked:
                 weights = self._critics.weights(self._learning("critics", weights.all))
             return self._evaluate(weights, pair)
 
@@ -107,8 +107,8 @@ class ActorCriticLoss(CalledLoss):
     def _evaluate(self, weights: Weights, pair: TensorDictBase, first_only: bool = False) -> Tensor:
         inputs = pair.select(*self._critics.in_keys, strict=False)
         key = self.tensor_keys.state_action_value
-        if first_only or self.num_qvalue_nets == 1:
-            outputs = self._critics.first(weights.all, inputs, key)
+        if first_only:
+            outputs = self._critics.first(weights, inputs, key)
         elif self.deactivate_vmap:
             outputs = self._critics.looped(weights, inputs, key)
         else:

@@ -58,13 +58,15 @@ class SoftUpdate(TargetNetUpdater):
 
     @torch.no_grad()
     def step(self) -> None:
+        tau = self._tau
         for online, target in self._pairs():
-            if isinstance(online, nn.Parameter) and online.is_floating_point():
-                if self._tau.device != target.device:
-                    self._tau = self._tau.to(target.device)
-                target.lerp_(online, self._tau.to(target.dtype))
-            else:
+            if not (isinstance(online, nn.Parameter) and online.is_floating_point()):
                 target.copy_(online)
+                continue
+            if tau.dtype != target.dtype or tau.device != target.device:
+                self._tau = self._tau.to(target.device)
+                tau = self._tau.to(target.dtype)
+            target.lerp_(online, tau)
 
     def __call__(self, tensordict: TensorDictBase) -> TensorDictBase:
         self.step()
