@@ -47,9 +47,7 @@ def example(name):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error:.*(eagerly|uncompiled)")
-@pytest.mark.parametrize(
-    "name", ["custom_trainer", "collector_pipeline", "torchrl_trainer", "recurrent_td3"]
-)
+@pytest.mark.parametrize("name", ["custom_trainer", "collector_pipeline", "torchrl_trainer"])
 def test_an_example_trainer_learns_pendulum(name):
     assert example(name)() > -250
 

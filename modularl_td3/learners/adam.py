@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from modularl_td3 import checks
 from modularl_td3.errors import InputError
+from modularl_td3.internals.layers import registries
 from modularl_td3.learners.descent import Descent, Gradients
 from modularl_td3.objectives.phase import LearningRate, Phase
 
@@ -20,8 +21,8 @@ class Adam(Descent):
     """`torch.optim.Adam` or `AdamW` with masks. A weight is known by its position in the phase."""
 
     steps: Tensor  # of each weight
-    beta1: Tensor
-    beta2: Tensor
+    betas: Tensor  # [2, 1]
+    floor: Tensor
     eps: Tensor
     weight_decay: Tensor
 
@@ -29,11 +30,11 @@ class Adam(Descent):
         super().__init__(phase.max_grad_norm)
         assert phase.weights is not None
         self._weights: Iterable[Tensor] | Callable[[], Iterable[Tensor]] = phase.weights
-        beta1, beta2 = _betas(phase.betas)
+        betas = [[beta] for beta in _betas(phase.betas)]
         weight_decay = checks.amount("weight_decay", phase.weight_decay)
         self.decays, self.decoupled = weight_decay > 0, phase.decoupled_weight_decay
         eps = checks.amount("eps", phase.eps)
-        self._keep(rate=0.0, beta1=beta1, beta2=beta2, eps=eps, weight_decay=weight_decay)
+        self._keep(rate=0.0, betas=betas, eps=eps, floor=NEGLIGIBLE, weight_decay=weight_decay)
         self.set_lr(lr)
 
         weights = self.weights()
@@ -77,24 +78,28 @@ class Adam(Descent):
                 gradients[int(name)] = gradients[int(name)].where(mask, 0)
         self._count(gradients, len(weights))
         # Adam's bias corrections, moved from every entry onto two numbers for each weight.
-        steps, dtype = self.steps.clamp(min=1), next(iter(gradients.values())).dtype
-        correction = (1 - self.beta2**steps).sqrt()
-        sizes = (self.rate * correction / (1 - self.beta1**steps)).to(dtype).unbind()
+        dtype = next(iter(gradients.values())).dtype
+        mean_debias, square_debias = 1 - self.betas ** self.steps.clamp(min=1)
+        correction = square_debias.sqrt()
+        sizes = (self.rate * correction / mean_debias).to(dtype).unbind()
         epsilons = (self.eps * correction).to(dtype).unbind()
-        decay = 1 - self.rate * self.weight_decay if self.decoupled else self.weight_decay
-        shares = torch.stack([1 - self.beta1, 1 - self.beta2, decay])
-        mean_share, square_share, decay = shares.to(dtype).unbind()
+        mean_share, square_share = (1 - self.betas).to(dtype).squeeze(1)
+        floor = self.floor.to(dtype)
 
         for index, gradient in self._clipped(gradients).items():
             weight = weights[index]
             mean, square = self._moments(index, weight)
-            if self.decays and self.decoupled:
-                weight.copy_(_flushed(weight * decay))
-            elif self.decays:
-                gradient = gradient + decay * weight.copy_(_flushed(weight))
+            if self.decays:
+                gradient = self._decayed(weight, gradient)
             mean.copy_(_flushed(mean.lerp(gradient, mean_share)))
-            square.copy_(_flushed(square.lerp(gradient * gradient, square_share)))
-            weight.addcdiv_(sizes[index] * mean, square.sqrt() + epsilons[index], value=-1)
+            square.lerp_(floor.addcmul(gradient, gradient), square_share)
+            weight.addcdiv_(sizes[index] * mean, square.sqrt().add_(epsilons[index]), value=-1)
+
+    def _decayed(self, weight: Tensor, gradient: Tensor) -> Tensor:
+        if self.decoupled:
+            weight.copy_(_flushed(weight * (1 - self.rate * self.weight_decay).to(weight.dtype)))
+            return gradient
+        return gradient + self.weight_decay.to(weight.dtype) * weight.copy_(_flushed(weight))
 
     def _count(self, stepped: Iterable[int], weights: int) -> None:
         if len(self.steps) < weights:
@@ -105,13 +110,17 @@ class Adam(Descent):
 
     def _moments(self, index: int, weight: Tensor) -> tuple[Tensor, Tensor]:
         """A weight gets them when it first learns, and they follow it to another dtype."""
-        name = str(index)
-        for moments in self.means, self.squares:
-            if (moment := getattr(moments, name, None)) is None:
-                moments.register_buffer(name, torch.zeros_like(weight))
-            elif moment.dtype != weight.dtype:
-                moments.register_buffer(name, moment.to(weight.dtype))
-        return getattr(self.means, name), getattr(self.squares, name)
+        name, (_, means), (_, squares) = (
+            str(index),
+            registries(self.means),
+            registries(self.squares),
+        )
+        for moments in means, squares:
+            if name not in moments:
+                moments[name] = torch.zeros_like(weight)
+            elif moments[name].dtype != weight.dtype:
+                moments[name] = moments[name].to(weight.dtype)
+        return means[name], squares[name]
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         """Make room for the saved masks and moments, which may be of other weights than ours."""

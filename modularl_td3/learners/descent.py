@@ -1,6 +1,7 @@
 """One step of descent on a loss, whichever optimiser takes it."""
 
 from abc import ABC, abstractmethod
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -70,6 +71,6 @@ class Descent(nn.Module, ABC):
         scale = (self.limit.to(norm.dtype) / (norm + 1e-6)).clamp(max=1)
         return {index: gradient * scale for index, gradient in gradients.items()}
 
-    def _keep(self, **numbers: float) -> None:
+    def _keep(self, **numbers: Any) -> None:
         for name, number in numbers.items():
             self.register_buffer(name, torch.tensor(number, dtype=torch.float64), persistent=False)

@@ -34,7 +34,7 @@ class UserOptimizer(Descent):
         if self.scheduler is not None:
             _require_no_arguments(self.scheduler, "Leave it out, and step it between updates.")
         self._values: list[float] = []
-        self._keep(numbers=[])  # type: ignore[arg-type]
+        self._keep(numbers=[])
         self.before_step(0)
 
     def weights(self) -> list[Tensor]:

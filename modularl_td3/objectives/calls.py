@@ -22,7 +22,7 @@ from modularl_td3.objectives.sharing import SharedResults, shared_layers
 Method = TypeVar("Method", bound=Callable[..., Any])
 Result = tuple[Tensor, dict[str, Tensor]]
 
-NETWORKS = ("actor_network_params.", "qvalue_network_params.")
+NETWORKS = ("actor_network_params", "qvalue_network_params")
 LOSSES = ("forward", "value_loss", "actor_loss")
 
 
@@ -115,13 +115,13 @@ class CalledLoss(NetworkHolder):
         return torch.stack(terms).sum(), about
 
     def _phase_weights(self, side: str) -> list[Tensor]:
-        added = [
-            weight for name, weight in self.named_parameters() if not name.startswith(NETWORKS)
-        ]
-        critics = {
-            tensor for member in self._critics.members for tensor in member.tensors().values()
-        }
-        return self._weights(side) + [weight for weight in added if weight not in critics]
+        modules = [module for name, module in self.named_children() if not name.endswith(NETWORKS)]
+        added = [*self.parameters(recurse=False), *(w for one in modules for w in one.parameters())]
+        if added:  # a subclass may have made one of the networks its own child as well
+            networks = (self._actor, *self._critics.members)
+            held = {tensor for network in networks for tensor in network.tensors().values()}
+            added = [weight for weight in added if weight not in held]
+        return self._weights(side) + added
 
     @contextmanager
     def _new_call(self) -> Iterator[None]:

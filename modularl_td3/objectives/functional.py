@@ -103,7 +103,7 @@ class Functional:
             parameters, buffers = registries(layer)
             for registry in parameters, buffers:
                 for name in (name for name, tensor in registry.items() if tensor is not None):
-                    self._slots[_key(f"{path}.{name}" if path else name)] = registry, name
+                    self._slots[_KEYS[f"{path}.{name}" if path else name]] = registry, name
             self._buffers += [(buffers, name) for name, t in buffers.items() if t is not None]
         attributes = [vars(layer) for layer in self.layers]
         self._caches = [(own, name) for own in attributes for name in WEIGHT_CACHES if name in own]
@@ -129,7 +129,7 @@ def layers_of(loss: nn.Module) -> list[nn.Module]:
 
 def tensors_in(params: TensorDictParams) -> Columns:
     """Return what `flat` does, parameters first, in a tenth of the time."""
-    return {_key(name): t for registry in registries(params) for name, t in registry.items()}
+    return {_KEYS[name]: t for registry in registries(params) for name, t in registry.items()}
 
 
 class _Params(TensorDictParams):
@@ -191,5 +191,11 @@ def _set_mode(layer: nn.Module, training: bool) -> None:
         layer.training = training
 
 
-def _key(name: str) -> Key:
-    return tuple(name.split(".")) if "." in name else name
+class _Keys(dict[str, Key]):
+    """From dotted names to nested keys. `torch.compile` warns of a `functools.cache`."""
+
+    def __missing__(self, name: str) -> Key:
+        return self.setdefault(name, tuple(name.split(".")) if "." in name else name)
+
+
+_KEYS = _Keys()

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
 from tensordict import NestedKey, TensorDictBase, unravel_key
 from torch import Tensor, nn
 
@@ -117,7 +116,7 @@ class ActorCriticLoss(CalledLoss):
 
     def _as_values(self, outputs: Tensor, batch: TensorDictBase) -> Tensor:
         """Drop the last dimension of 1, and use at least single precision."""
-        outputs = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+        outputs = outputs.float() if outputs.itemsize < 4 else outputs
         return outputs.squeeze(-1) if outputs.ndim > 1 + batch.ndim else outputs
 
     def _learning(self, side: str, tensors: Columns) -> Columns:
