@@ -75,7 +75,10 @@ class Learner:
         options: dict[str, Any] = {"lr": lr, "autocast": autocast, "compile": compile}
         self._stages = {one.name: Stage(one, loss, self._targets, **options) for one in phases}
         self._modules = nn.ModuleDict({"loss": loss, **self._descents()})
-        self._networks = loss if hasattr(type(loss), "follow_networks") else BorrowedNetworks(loss)
+        loss.state_dict()  # a loss may create a buffer when it is first asked for this
+        self._networks: Any = (
+            loss if hasattr(type(loss), "follow_networks") else BorrowedNetworks(loss)
+        )
         self._feeder = Feeder(compile=compile)
         self._reports: dict[str, list[Tensor]] = defaultdict(list)
         self._all_trained: bool | None = None  # unknown until each phase has run

@@ -99,8 +99,8 @@ class UserOptimizer(Descent):
             with _TensorsAsNumbers(numbers):
                 yield
         finally:
-            for group, values in zip(groups, before, strict=True):
-                group |= {name: values[name] for name in (*SCHEDULED, *TRACEABLE) if name in group}
+            for group, old in zip(groups, before, strict=True):
+                group |= {name: old[name] for name in (*SCHEDULED, *TRACEABLE) if name in group}
 
     def _write_rate(self, rate: float) -> None:
         for group in self.optimizer.param_groups:

@@ -26,6 +26,12 @@ def next_state(batch: TensorDictBase, keys: Sequence[NestedKey]) -> TensorDictBa
     return require(batch, "next").select(*keys, strict=False)
 
 
+def _steps_key(batch: TensorDictBase, reward: NestedKey) -> NestedKey | None:
+    """Agents that end on their own have their counts of steps in the group of their reward."""
+    own = (*reward[:-1], STEPS) if isinstance(reward, tuple) else STEPS
+    return next((key for key in (own, STEPS) if batch.get(key, None) is not None), None)
+
+
 def outcome(batch: TensorDictBase, keys: Any, next_value: Tensor) -> TensorDictBase:
     """Return what a value estimator reads, with every entry shaped as `next_value` [..., K]."""
     after, rows = require(batch, "next"), next_value.shape[:-1]
@@ -60,4 +66,5 @@ def outcome(batch: TensorDictBase, keys: Any, next_value: Tensor) -> TensorDictB
     result = batch.copy()
     for key, value in shaped.items():
         result.set(("next", key), value)
-    return result.set(STEPS, column(STEPS)) if batch.get(STEPS, None) is not None else result
+    steps = _steps_key(batch, keys.reward)
+    return result if steps is None else result.set(STEPS, column(steps))

@@ -130,11 +130,11 @@ class CalledLoss(NetworkHolder):
         recurrent = recurrent_layers([*self._actor.layers, *critics.layers])
         learning = critics.learning(self.qvalue_network_params, may_batch=not self.deactivate_vmap)
         with learning as weights, unrolling(recurrent):
-            vars(self)["_call"] = Call(weights, SharedResults(shared), bool(recurrent))
+            self.__dict__["_call"] = Call(weights, SharedResults(shared), bool(recurrent))
             try:
                 yield
             finally:
-                del vars(self)["_call"]
+                del self.__dict__["_call"]
 
     def _in_a_new_call(self, method: Callable, *args: Any, **kwargs: Any) -> Any:
         with self._new_call():

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from tensordict import NestedKey, TensorDictBase, TensorDictParams
+from tensordict import NestedKey, TensorDictBase, TensorDictParams, unravel_key
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.objectives.utils import RANDOM_MODULE_LIST
@@ -36,7 +36,7 @@ class Weights:
         if self._members[0].row is None:
             return [member.part_of(self.all) for member in self._members]
         rows = {key: stack.unbind() for key, stack in self.all.items()}
-        return [{key: row[one.row] for key, row in rows.items()} for one in self._members]
+        return [{key: row[i] for key, row in rows.items()} for i in range(len(self._members))]
 
 
 class Critics:
@@ -83,7 +83,11 @@ class Critics:
         owned = [tensors_of(network) for network in self.networks]
         if not self.stacked:
             return as_params(
-                {(str(i), key): t for i, tensors in enumerate(owned) for key, t in tensors.items()}
+                {
+                    unravel_key((str(i), key)): t
+                    for i, tensors in enumerate(owned)
+                    for key, t in tensors.items()
+                }
             )
         stacks = {}
         for key, first in owned[0].items():

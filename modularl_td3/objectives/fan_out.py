@@ -41,7 +41,9 @@ class _FanOut(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Gradients:
-        size, for_stacks, for_rows = ctx.critics, [], []
+        size = ctx.critics
+        for_stacks: list[Tensor | None] = []
+        for_rows: list[Tensor | None] = []
         for index, start in enumerate(range(0, len(ctx.rules), size)):
             if ctx.as_rows:
                 whole, rows = None, gradients[start : start + size]

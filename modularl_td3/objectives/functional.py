@@ -34,6 +34,7 @@ class Functional:
 
     def __init__(self, network: TensorDictModuleBase) -> None:
         self.network = network
+        self._seen: list[Any]
         self._survey()
 
     def refresh(self) -> bool:

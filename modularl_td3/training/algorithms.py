@@ -43,7 +43,6 @@ class Algorithm(ABC):
     ) -> None:
         self.actor, self.architecture, self.network = actor, architecture, network
         self.learner = learner
-        learner.loss.state_dict()  # TorchRL's SAC losses create a buffer when first asked for this
         self._windows = [HistoryWindow(architecture)] if architecture.history else []
         self.acting_policy = TensorDictSequential(*self._windows, network, *exploration)
 

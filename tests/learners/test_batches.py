@@ -159,6 +159,17 @@ def test_a_teams_n_step_rows_are_discounted_by_their_length():
     assert_close(about["target_value"], 1.75 + about["next_state_value"] / 8)
 
 
+def test_an_agent_that_is_cut_off_early_is_discounted_by_its_own_steps():
+    loss, batch = team_loss(), team_batch()
+    batch["next", "agents", "terminated"].fill_(False)
+    batch["next", "agents", "reward"].fill_(0)
+    batch["steps_to_next_obs"] = torch.full((16, 1), 3)
+    batch["agents", "steps_to_next_obs"] = torch.tensor([[1], [2], [3]]).expand(16, 3, 1)
+    loss.gamma = 0.5
+    about = TD3Learner(loss).loss.value_loss(batch)[1]
+    assert_close(about["target_value"], about["next_state_value"] / torch.tensor([2, 4, 8]))
+
+
 def test_batches_of_two_layouts_may_alternate(no_compiler):
     eager, compiled = (
         make_learner(*copy.deepcopy(networks), compile=c)

@@ -79,7 +79,7 @@ def test_torchrls_losses_compile_and_match_their_plain_loops(name):
     assert is_compiled(learner)
     assert_close(learner.loss.state_dict(), plain.loss.state_dict(), atol=2e-5, rtol=1e-4)
     assert not torch.equal(next(learner.loss.parameters()), next(seeded_loss().parameters()))
-    assert learner.learn(make_buffer(), 0).is_empty()
+    Learner(seeded_loss()).load_state_dict(learner.state_dict())
 
 
 class Point(nn.Module):

@@ -96,13 +96,13 @@ def _elementwise(loop: Loop, body: _Body, needed: Container[Buffer]) -> tuple[li
     ordered = [dim for dim, stride in enumerate(loop.stores[0].target.strides) if not stride]
     if vector in ordered:
         body.vector = vector = None
+    written = {}
     for target, value in loop.stores:
+        element = body.element(target)  # now, since a later store may change a scatter's index
         body.stored[target] = body.value(value)
-    stores = [
-        f"{body.element(target)} = {value};"
-        for target, value in body.stored.items()
-        if target.buffer and (target.buffer in needed or not target.buffer.temporary)
-    ]
+        if target.buffer and (target.buffer in needed or not target.buffer.temporary):
+            written[element] = body.stored[target]
+    stores = [f"{element} = {value};" for element, value in written.items()]
     rows = [dim for dim in range(len(shape)) if dim != vector and dim not in ordered]
     count = math.prod(shape[dim] for dim in rows)
     if vector is None:
