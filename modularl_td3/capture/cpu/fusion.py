@@ -1,9 +1,10 @@
 """Merges elementwise loops over the same elements, so that values pass in registers."""
 
 import math
+from itertools import takewhile
 
 from modularl_td3.capture.cpu.layouts import common_shape, independent, reshaped
-from modularl_td3.capture.cpu.steps import Loop, Step, buffers, operations
+from modularl_td3.capture.cpu.steps import Call, Loop, Step, buffers, operations
 
 FARTHEST = 400  # steps that a loop may move past, which bounds the time of the search
 MOST_OPERATIONS = 400  # in one loop, which bounds the compiler's
@@ -32,8 +33,15 @@ class _Entry:
 
 
 def fused(steps: list[Step]) -> list[Step]:
-    entries = _move([_Entry(step) for step in steps], forwards=True)
+    entries = _move([_Entry(step) for step in _draws_first(steps)], forwards=True)
     return [entry.step for entry in _move(entries[::-1], forwards=False)[::-1]]
+
+
+def _draws_first(steps: list[Step]) -> list[Step]:
+    """Random draws read nothing. At the start, in their order, they split no list of kernels."""
+    calls = (step for step in steps if isinstance(step, Call))
+    draws = dict.fromkeys(takewhile(lambda call: call.fills_new_buffer, calls))
+    return [*draws, *(step for step in steps if step not in draws)]
 
 
 def _move(entries: list[_Entry], *, forwards: bool) -> list[_Entry]:

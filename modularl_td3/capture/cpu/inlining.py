@@ -54,7 +54,7 @@ def inlined(steps: list[Step]) -> list[Step]:
         if not isinstance(step, Loop):
             continue
         steps[position] = step = simplified(step)
-        ((target, value),) = step.stores
+        target, value = step.stores[0]
         buffer = target.buffer
         if not (step.elementwise and buffer and buffer.temporary and target.shift is None):
             continue
@@ -97,7 +97,7 @@ def _inline(store: Store, reader: Step, cheap: bool) -> Step | None:
             return None
         left, right = (values.get(view, view) for view in (reader.left, reader.right))
         return replace(reader, left=left, right=right)
-    (target,) = reader.writes()
-    if not all(independent(target, view) for value in values.values() for view in views(value)):
+    sources = [view for value in values.values() for view in views(value)]
+    if not all(independent(target, view) for target in reader.writes() for view in sources):
         return None
     return reader.with_views(reader.shape, lambda view: values.get(view, view))

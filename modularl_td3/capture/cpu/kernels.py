@@ -34,7 +34,9 @@ def write_kernel(loop: Loop, read_elsewhere: Container[Buffer]) -> Kernel:
     if dims and loop.shape[-1] < SHORTEST_VECTOR:
         vector = max(reversed(dims), key=lambda dim: loop.shape[dim])
     body = _Body(vector)
-    if loop.reduction:
+    if loop.reduction and len(loop.stores) > 1:
+        lines, tasks, grain = _running_sum(loop, body)
+    elif loop.reduction:
         lines, tasks, grain = _reduction(loop, body)
     else:
         lines, tasks, grain = _elementwise(loop, body, read_elsewhere)
@@ -158,6 +160,17 @@ def _reduction(loop: Loop, body: _Body) -> tuple[list[str], int, int]:
     ]
     rows.append(len(shape))
     return _tasks(strips, rows, lines), math.prod(strips[dim] for dim in rows), 1
+
+
+def _running_sum(loop: Loop, body: _Body) -> tuple[list[str], int, int]:
+    (totals, value), (target, _) = loop.stores
+    body.vector = None
+    rows = [dim for dim, stride in enumerate(totals.strides) if stride]
+    along = [dim for dim, stride in enumerate(totals.strides) if not stride]
+    kind = "double" if target.dtype.is_floating_point else C_TYPES[target.dtype]  # as in PyTorch
+    step = f"{body.element(target)} = total += {body.value(value)};"
+    lines = [f"{kind} total = 0;", *_nest(loop.shape, along, [*body.outer, step])]
+    return _tasks(loop.shape, rows, lines), totals.distinct, 1
 
 
 def _tasks(shape: tuple[int, ...], dims: list[int], lines: list[str]) -> list[str]:

@@ -91,8 +91,10 @@ class Replay:
             shared = tasks > grain and work >= LEAST_WORK_TO_SHARE
             shared_work += work * shared
             fault = self._address(step.writes()[0]) if getattr(step, "fault", None) else 0
-            rows.append((function, arguments[-1].ctypes.data, tasks, grain * shared, fault))
-        table = np.array(rows, np.int64)
+            rows.append(
+                (function, arguments[-1].ctypes.data, tasks, grain * shared, fault, 0, 0, 0)
+            )
+        table = np.array(rows, np.int64)  # of `Step` in `runtime.cpp`
         replay = partial(self._functions.replay, ctypes.c_void_p(table.ctypes.data), len(rows))
         threads = torch.get_num_threads if shared_work >= LEAST_WORK_FOR_A_TEAM else lambda: 1
 

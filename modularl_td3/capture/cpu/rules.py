@@ -13,7 +13,7 @@ from torch import Tensor
 from modularl_td3.capture.cpu.builder import Builder
 from modularl_td3.capture.cpu.formulas import PREDICATES, constant, template_for
 from modularl_td3.capture.cpu.layouts import broadcast
-from modularl_td3.capture.cpu.steps import Call, Formula, Product, View
+from modularl_td3.capture.cpu.steps import Call, Formula, Loop, Product, Store, View
 
 Arguments = dict[str, Any]
 Rule = Callable[[Builder, Tensor, Arguments], Any]
@@ -88,11 +88,15 @@ def _truth(reduction: str, builder: Builder, result: Tensor, given: Arguments) -
     return _reduce(reduction, builder, result, given)
 
 
-def _cumsum(builder: Builder, result: Tensor, given: Arguments) -> Any:
-    source = given["self"]
-    if source.ndim and source.shape[given["dim"]] > 1:
-        return NotImplemented
-    return _copy("self", builder, result, given)
+def _cumsum(builder: Builder, result: Tensor, given: Arguments) -> None:
+    shape = tuple(result.shape)
+    if not shape or shape[given["dim"]] == 1:
+        return _copy("self", builder, result, given)
+    lines = tuple(1 if dim == given["dim"] % len(shape) else n for dim, n in enumerate(shape))
+    totals = broadcast(builder.temporary(result.dtype, lines), shape)
+    value = builder.operand(given["self"], result.dtype, shape)
+    stores = [Store(totals, value), Store(builder.view(result), value)]
+    builder.steps.append(Loop(shape, stores, "sum"))
 
 
 def _multiply(builder: Builder, result: Tensor, given: Arguments) -> Any:
@@ -118,7 +122,9 @@ def _draw(fill: Callable[..., Any], builder: Builder, result: Tensor, given: Arg
         return NotImplemented
     target = builder.view(result)
     options = {"generator": given["generator"]} if given.get("generator") else {}
-    builder.steps.append(Call(fill, (target, *limits), options, [], [target]))
+    builder.steps.append(
+        Call(fill, (target, *limits), options, [], [target], fills_new_buffer=True)
+    )
 
 
 def _nothing(builder: Builder, result: Tensor, given: Arguments) -> None:

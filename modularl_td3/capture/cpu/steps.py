@@ -57,7 +57,8 @@ class Store(NamedTuple):
 class Loop:
     """Does its stores for each index of `shape`, which is also the shape of all its views.
 
-    A reduction has one store, and combines the values along which its target has no stride.
+    A reduction combines the values of its first store along which the target has no stride. If it
+    has a second store, that gets the total so far at each index instead.
     """
 
     shape: tuple[int, ...]
@@ -111,6 +112,7 @@ class Call:
     inputs: list[View]
     changed: list[View]
     results: dict[int, View] = field(default_factory=dict)  # by place among those it returns
+    fills_new_buffer: bool = False  # and touches no other
 
     def reads(self) -> list[View]:
         return self.inputs

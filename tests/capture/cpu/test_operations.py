@@ -94,6 +94,7 @@ def test_reductions_along_any_dimensions(special):
                 results += [y.sum(dims), y.amax(dims, True), y.amin(dims), y.var(dims)]
                 results += [y.norm(dim=dims), (y > 2).any(dims)]
             results += [*y.max(1), *y.round().min(-1, True), y.argmax(0), y.prod(1)]
+            results += [y.cumsum(0), y.cumsum(-1), (y > 0).cumsum(1)]
         return numbered(*results, x.std(), x.norm(1), x.norm(torch.inf), x[:, :1].cumsum(1))
 
     def state():
@@ -221,7 +222,7 @@ def test_what_the_generator_does_not_know_is_left_to_pytorch():
         y = layers[3](layers[2](layers[1](layers[0](x)))[0])[0]
         gradients = torch.autograd.grad(y.square().sum(), list(layers.parameters()))
         return numbered(
-            *(*gradients, *x.sort(), x.cumsum(1), x.half() * 2, x.round(decimals=1)),
+            *(*gradients, *x.sort(), x.cumprod(1), x.half() * 2, x.round(decimals=1)),
             *(x[:0].sum(), x[:0] + 1, whole // (whole.abs() + 1), torch.fft.rfft(x).abs()),
             torch.add(x, 1, out=torch.empty(0)),
         )
