@@ -10,7 +10,6 @@ from modularl_td3.launch.resolve import resolve
 from modularl_td3.launch.stored import saved_actor
 from modularl_td3.recipes.run_settings import RunSettings
 from modularl_td3.settings.declaration import settings_of
-from modularl_td3.settings.import_names import named_function
 from modularl_td3.storage.folder import RunFolder
 from modularl_td3.storage.settings_file import read_settings
 
@@ -58,7 +57,7 @@ def evaluate(
 
     returns = evaluation.evaluate(
         load_policy(source, actor=saved_actor(saved, source)),
-        bind_env(named_function("env", env), env_kwargs),
+        bind_env(env, env_kwargs),
         episodes=eval_episodes if episodes is None else episodes,
         device=device,
         seed=seed,

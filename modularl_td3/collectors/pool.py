@@ -15,7 +15,7 @@ from torch import nn
 from modularl_td3 import checks
 from modularl_td3.collectors.serving import Job, pack, shared_tensors
 from modularl_td3.envs.gym import registry
-from modularl_td3.envs.make import EnvSource, resolve_device
+from modularl_td3.envs.make import EnvSource, bind_env, resolve_device
 from modularl_td3.errors import InputError, RunError
 from modularl_td3.modules.exploration import Exploration
 
@@ -68,6 +68,7 @@ class WorkerPool(ABC):
         self._seed = seed
         self._frames = 0
         self._warned: set[str] = set()
+        env_source = bind_env(env_source, None)
         spec = registry.find(env_source) if isinstance(env_source, str) else None
         job = Job(env_source, spec, envs_per_worker, backend, policy, compile)
         try:

@@ -47,6 +47,16 @@ def unwrap(function: Callable[..., Any]) -> tuple[Callable[..., Any], dict[str, 
     return (function.func, function.keywords) if isinstance(function, partial) else (function, {})
 
 
+def required(function: Callable[..., Any]) -> set[str]:
+    """Return the keywords that a call cannot do without."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # one that is written in C, or a partial with an unknown argument
+        return set()
+    kinds = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+    return {p.name for p in parameters if p.kind in kinds and p.default is p.empty}
+
+
 def _keywords(build: Callable[..., Any]) -> list[str]:
     # The signature of a TorchRL env's class is that of its metaclass.
     function = build.__init__ if isinstance(build, type) else build  # type: ignore[misc]

@@ -18,6 +18,7 @@ Observation = dict[Key, Tensor]
 Snapshot = dict[str, Any]
 
 DONE_KEYS = ("done", "terminated", "truncated")
+FINAL_KEYS = ("final_obs", "final_observation")  # in the info of an env that resets within a step
 
 
 class Outcome(NamedTuple):

@@ -11,7 +11,14 @@ from torchrl.envs import EnvBase, InitTracker, SerialEnv, TransformedEnv
 
 from modularl_td3 import checks
 from modularl_td3.envs import mujoco
-from modularl_td3.envs.arguments import EnvKwargs, EnvSource, RegisteredTask, naming_unknown, unwrap
+from modularl_td3.envs.arguments import (
+    EnvKwargs,
+    EnvSource,
+    RegisteredTask,
+    naming_unknown,
+    required,
+    unwrap,
+)
 from modularl_td3.envs.classic.cart_pole import CartPole, CartPoleNoVel
 from modularl_td3.envs.classic.mountain_car import MountainCarContinuous
 from modularl_td3.envs.classic.pendulum import Pendulum, PendulumNoVel
@@ -19,8 +26,10 @@ from modularl_td3.envs.gym import registry
 from modularl_td3.envs.gym.adapter import GymnasiumAdapter
 from modularl_td3.envs.gym.single import GymnasiumEnvs
 from modularl_td3.envs.gym.vector import adapt_vector_env
+from modularl_td3.envs.simulators.adapter import SimulatorEnv, adapt_simulator
 from modularl_td3.envs.tensor_env import TensorEnv
 from modularl_td3.errors import InputError, suggest
+from modularl_td3.settings.import_names import named_function
 
 LIMIT = "max_episode_steps"
 BACKENDS = ("auto", "gymnasium", "batched")
@@ -41,19 +50,26 @@ def make_env(
     backend: str = "auto",
     seed: int | None = None,
     env_kwargs: EnvKwargs = None,
+    action_limit: float | None = None,
+    drop_time_outs: bool = False,
 ) -> EnvBase:
     """Build a TorchRL environment of batch size [num_envs] that reports true final observations.
 
     Args:
         env: A Gymnasium id ("module:Id" too), a `TensorEnv` subclass, or a function that returns
-            a Gymnasium env, a Gymnasium vector env or a TorchRL env.
-        num_envs: For a function that returns a whole batch, 1 stands for that batch's size.
+            a Gymnasium env, a Gymnasium vector env, a TorchRL env, or a simulator in the style of
+            Isaac Lab, mjlab or ManiSkill. "module:name()" names a class or a function.
+        num_envs: For a function that returns a whole batch, 1 stands for that batch's size. A
+            function that requires `num_envs` or `device` is given them.
         device: Where the tensors live. Gymnasium itself always runs on the CPU.
         backend: "batched" is this package's tensor version of a task. "auto" takes it for the
             classic tasks, and for the MuJoCo tasks on CUDA, and otherwise takes "gymnasium".
         seed: Fixes every episode's start. None takes entropy from the system.
         env_kwargs: Arguments for `gym.make`, the function or the class. Of an id's, a batched task
             takes only max_episode_steps: with any other, "auto" builds Gymnasium's.
+        action_limit: Bounds each of a simulator's actions to ± this.
+        drop_time_outs: Accepts a simulator that reports no final observations. Rows that are
+            truncated and not terminated then have NaN as their next observation: leave them out.
 
     >>> env = make_env("Pendulum-v1", num_envs=4, seed=0)
     >>> env.rollout(10)["next", "reward"].shape
@@ -62,13 +78,23 @@ def make_env(
     _check_arguments(num_envs, backend, seed)
     device = resolve_device(device)
     env = bind_env(env, env_kwargs)
-    built = _build(env, int(num_envs), backend, device=device, gymnasium_device=device)
+    if action_limit is not None and not checks.amount("action_limit", action_limit):
+        raise InputError("action_limit is 0, but must be above 0.")
+    options = {"action_limit": action_limit, "drop_time_outs": drop_time_outs}
+    built = _build(env, int(num_envs), backend, options, device=device, gymnasium_device=device)
+    if not isinstance(built, SimulatorEnv) and (unused := [k for k, v in options.items() if v]):
+        built.close(raise_if_closed=False)
+        raise InputError(
+            f"{unused[0]} is for a simulator that takes and returns tensors, such as Isaac Lab's, "
+            "which this env is not. Leave it out."
+        )
     if num_envs not in (1, built.batch_size[0]):
         built.close(raise_if_closed=False)
         raise InputError(
             f"num_envs is {num_envs}, but the env function returns a batch of "
             f"{built.batch_size[0]}. Make them agree, or pass something that can be multiplied: "
-            "a TensorEnv subclass itself, or a function that returns a single env."
+            "a TensorEnv subclass itself, or a function that requires num_envs or returns a "
+            "single env."
         )
     return _seeded(built, seed)
 
@@ -87,11 +113,12 @@ def make_evaluation_env(
     Any other is built on `device`. A function that returns a whole batch keeps its size, so read
     the result's `batch_size` and `device`. With `render`, its `frame()` draws environment 0.
     """
+    env = bind_env(env, env_kwargs)
     backend = "auto" if callable(env) else "gymnasium"
     _check_arguments(num_envs, backend, seed)
-    env = bind_env(env, env_kwargs)
-    cpu = torch.device("cpu")
-    built = _build(env, num_envs, backend, device=resolve_device(device), gymnasium_device=cpu)
+    device, cpu = resolve_device(device), torch.device("cpu")
+    options = {"drop_time_outs": True}  # a score needs no final observation
+    built = _build(env, num_envs, backend, options, device=device, gymnasium_device=cpu)
     if render:
         if not isinstance(built, GymnasiumAdapter):
             raise InputError(
@@ -108,6 +135,7 @@ def bind_env(env: EnvSource, env_kwargs: EnvKwargs) -> EnvSource:
     >>> make_env(bind_env("Pendulum-v1", {"max_episode_steps": 3})).rollout(10).shape
     torch.Size([1, 3])
     """
+    env = named_function("env", env)
     _check_source(env)
     given = {} if env_kwargs is None else env_kwargs
     if not (isinstance(given, Mapping) and all(isinstance(name, str) for name in given)):
@@ -175,6 +203,7 @@ def _build(
     source: EnvSource,
     num_envs: int,
     backend: str,
+    simulator_options: Mapping[str, Any],
     *,
     device: torch.device,
     gymnasium_device: torch.device,
@@ -183,26 +212,32 @@ def _build(
         task = _registered(source)
         if _takes_batched(task, backend, device):
             return _batched_task(task, num_envs, device)
-        source = partial(registry.build, task.spec, task.arguments)
+        source, backend = partial(registry.build, task.spec, task.arguments), "auto"
 
-    first = _call(source, num_envs, device)
+    build = partial(call_env_function, source, num_envs, device)
+    first = build()
+    if not isinstance(first, EnvBase):
+        simulator = adapt_simulator(first, device, **simulator_options)
+        first = first if simulator is None else simulator
     if not isinstance(first, gym.Env | gym.vector.VectorEnv | EnvBase):
         raise InputError(
             f"the env function returned a {type(first).__name__}. It must return a Gymnasium env, "
-            "a Gymnasium vector env or a TorchRL env."
+            "a Gymnasium vector env, a TorchRL env, or a simulator with num_envs, device and "
+            "single_action_space whose reset returns tensors."
         )
     if backend == ("gymnasium" if isinstance(first, EnvBase) else "batched"):
+        first.close(**({"raise_if_closed": False} if isinstance(first, EnvBase) else {}))
         raise InputError(
             f"backend is {backend!r}, but the env function returns a {type(first).__name__}, "
             "which is used as it is. Leave backend at 'auto'."
         )
     if isinstance(first, gym.Env):
-        return GymnasiumEnvs([first, *(source() for _ in range(num_envs - 1))], gymnasium_device)
+        return GymnasiumEnvs([first, *(build() for _ in range(num_envs - 1))], gymnasium_device)
     if isinstance(first, gym.vector.VectorEnv):
         return adapt_vector_env(first, gymnasium_device)
     if not first.batch_size:
         first.close(raise_if_closed=False)
-        first = SerialEnv(num_envs, source)
+        first = SerialEnv(num_envs, build)
     return _accept_torchrl_env(first, device)
 
 
@@ -215,10 +250,12 @@ def _is_tensor_env(source: Callable[..., Any]) -> bool:
     return isinstance(target, type) and issubclass(target, TensorEnv)
 
 
-def _call(source: Callable[..., Any], num_envs: int, device: torch.device) -> Any:
-    """A TensorEnv subclass, or a partial of one, is told its size and device."""
+def call_env_function(source: Callable[..., Any], num_envs: int, device: torch.device) -> Any:
+    """A TensorEnv subclass is told its size and device, and so is a function that needs them."""
     target, given = unwrap(source)
-    told = {"num_envs": num_envs, "device": device} if _is_tensor_env(source) else {}
+    told: dict[str, Any] = {"num_envs": num_envs, "device": device}
+    if not _is_tensor_env(source):  # simulators take a device by name
+        told = {k: v for k, v in (told | {"device": str(device)}).items() if k in required(source)}
     with naming_unknown(given, target, getattr(target, "__name__", "the env function")):
         return source(**told | given)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,15 +14,15 @@ from modularl_td3.collectors.ray_workers import RayWorkerCollector
 from modularl_td3.collectors.serving import seed_everything
 from modularl_td3.envs.gym import pitfalls
 from modularl_td3.envs.gym.adapter import GymnasiumAdapter
-from modularl_td3.envs.make import EnvSource, bind_env, make_env, resolve_device
+from modularl_td3.envs.make import EnvSource, bind_env, call_env_function, make_env, resolve_device
 from modularl_td3.errors import InputError
 from modularl_td3.launch.precision import tf32_allowed
 from modularl_td3.launch.resolve import complete, with_parts_imported
+from modularl_td3.launch.simulators import fitted_to_simulator, simulator_options
 from modularl_td3.launch.trial import tried
 from modularl_td3.recipes.base import Recipe
 from modularl_td3.recipes.catalog import RECIPES
 from modularl_td3.recipes.spaces import Spaces
-from modularl_td3.settings.import_names import named_function
 from modularl_td3.training.algorithms import Algorithm
 from modularl_td3.training.loop import Collector
 
@@ -38,17 +39,17 @@ class Assembly:
 @contextmanager
 def assembled(recipe: Recipe, *, trial: bool = False) -> Iterator[Assembly]:
     """Environments and workers end with the block, and PyTorch gets its settings back."""
-    source = bind_env(named_function("env", recipe.env), recipe.env_kwargs)
+    source = bind_env(recipe.env, recipe.env_kwargs)
     device = resolve_device(recipe.device)
     assert recipe.num_envs is not None
     seed_everything(recipe.seed)
     with ExitStack() as cleanup:
         # Workers build their own environments. This one then only shows its specs.
         size, where = (1, "cpu") if recipe.workers else (recipe.num_envs, device)
-        env = make_env(
-            source, num_envs=size, device=where, backend=recipe.backend, seed=recipe.seed
-        )
+        given = {"backend": recipe.backend, "seed": recipe.seed, **simulator_options(recipe)}
+        env = make_env(source, num_envs=size, device=where, **given)
         cleanup.callback(env.close, raise_if_closed=False)
+        recipe = fitted_to_simulator(recipe, env, source)
         num_envs = max(recipe.num_envs, env.batch_size[0] * (recipe.workers or 1))
         recipe = complete(recipe, num_envs=num_envs, threads=torch.get_num_threads())
         cleanup.callback(torch.set_num_threads, torch.get_num_threads())
@@ -60,7 +61,7 @@ def assembled(recipe: Recipe, *, trial: bool = False) -> Iterator[Assembly]:
             env.set_seed(recipe.seed * size)  # rows count up from it; runs must share none
             pitfalls.warn_of_statistics(env)
             if callable(source) and recipe.eval_every:
-                pitfalls.require_new_instances(env, source)
+                pitfalls.require_new_instances(env, partial(call_env_function, source, 1, device))
 
         spaces = Spaces.of(env, recipe, device)
         _require_fitting_actions(recipe, spaces)

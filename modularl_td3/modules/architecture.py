@@ -102,7 +102,7 @@ class Architecture:
             Entry(key, tuple(spec.shape[batch_dims:]), str(spec.dtype).removeprefix("torch."))
             for key, spec in specs
             if (key if isinstance(key, str) else key[-1]) not in BOOKKEEPING
-            or key in _declared_keys(env)
+            or key in _declared(env, "declared_keys")
         )
         if env.action_keys != ["action"]:
             raise InputError(
@@ -110,6 +110,8 @@ class Architecture:
                 "'action'. Rename it with torchrl.envs.RenameTransform."
             )
         actions = _describe_actions(env.full_action_spec["action"], batch_dims)
+        if options.get("actor_keys") is None:  # a simulator keeps privileged groups from the actor
+            options["actor_keys"] = _declared(env, "actor_keys") or None
         return cls(observations=observations, **actions, **options)
 
     def to_json(self) -> dict[str, Any]:
@@ -186,12 +188,12 @@ class Architecture:
         return "history" if self._seen_by(side) == self._seen_by("actor") else "critic_history"
 
 
-def _declared_keys(env: EnvBase) -> Sequence[NestedKey]:
-    """The entries of a Gymnasium space, which are observed whatever their names."""
+def _declared(env: EnvBase, name: str) -> Sequence[NestedKey]:
+    """The keys that an env of `make_env` lists under this name."""
     while isinstance(env, TransformedEnv):
         env = env.base_env
     # Not getattr, which a SerialEnv or ParallelEnv would pass on to workers that may not run yet.
-    return vars(env).get("declared_keys", ())
+    return vars(env).get(name) or ()
 
 
 def _describe_actions(spec: TensorSpec, batch_dims: int) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from modularl_td3.replay.prioritized import PrioritizedSampler
 from modularl_td3.replay.schedule import UpdateSchedule
 from modularl_td3.replay.steps import DONE, TERMINATED, TRUNCATED
 from modularl_td3.replay.success import positive_reward
+from modularl_td3.replay.time_outs import MemoriesWithoutTimeOuts
 from modularl_td3.settings.import_names import named_function
 
 
@@ -34,7 +35,7 @@ def make_memories(recipe: OffPolicyRecipe, spaces: Spaces) -> Memories:
             named_function("success_predicate", recipe.success_predicate) or positive_reward,
         )
     assert recipe.buffer_size is not None
-    return Memories(
+    return (MemoriesWithoutTimeOuts if recipe.drop_time_outs else Memories)(
         spaces.transition(),
         capacity=recipe.buffer_size,
         batch_size=recipe.batch_size,

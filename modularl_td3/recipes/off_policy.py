@@ -41,6 +41,9 @@ class OffPolicyRecipe(Recipe, section="Replay"):
     updates_per_step: float | None = setting(1.0, "critic updates per collected transition")
     update_every: int = setting(1, "steps between bursts of those updates", positive=True)
     n_steps: int = setting(1, "rewards summed before bootstrapping", positive=True)
+    drop_time_outs: bool = setting(
+        False, "leave out steps cut by a time limit, if a simulator hides where they led"
+    )
     replay: str = setting(
         "uniform", "how the main memory is sampled", choices=("uniform", "prioritized", "lap")
     )

@@ -13,6 +13,9 @@ class RunSettings(Settings, section="Run"):
         None, "a Gymnasium id, module:Id or module:function()", takes_objects=True
     )
     env_kwargs: dict[str, Any] | None = setting(None, "arguments for gym.make or that function")
+    action_limit: float | None = setting(
+        None, "bound a tensor simulator's actions to ± this", positive=True
+    )
     recipe: str = setting("td3", "the algorithm: a built-in one, or module:Name")
     steps: int = setting(1_000_000, "environment steps in all, summed over envs", positive=True)
     seed: int = setting(0, "fixes the weights, the noise and the episodes", most=2**31 - 1)

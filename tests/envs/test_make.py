@@ -107,3 +107,10 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "mujoco", None)
     with pytest.raises(InputError, match="'mujoco' extra"):
         make_env("Hopper-v5")
+
+
+@pytest.mark.parametrize("build", [make_env, partial(make_evaluation_env, device="cpu", seed=0)])
+def test_an_env_is_spelt_as_for_train(build):
+    assert build("examples.custom_task:Puck()", num_envs=2).batch_size == (2,)
+    env = build("gymnasium:make('Pendulum-v1', g=3.0)", num_envs=2)
+    assert [one.unwrapped.g for one in env.envs] == [3, 3]

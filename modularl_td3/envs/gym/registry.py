@@ -18,10 +18,7 @@ def find(env_id: str) -> EnvSpec:
     module, _, name = env_id.rpartition(":")
     imported = _import(module, env_id) if module else None
     if name not in gym.registry and hasattr(imported, function := name.partition("(")[0]):
-        raise InputError(
-            f"{env_id!r} is not an id. Write '{module}:{function}()' for a function, which must "
-            "take no arguments."
-        )
+        raise InputError(f"{env_id!r} is not an id. Write '{module}:{function}()' for a function.")
     if name not in gym.registry:
         # Suggest the newest version only: older ones are often close by, and no longer run.
         by_version = sorted(gym.registry.values(), key=lambda spec: spec.version or 0)

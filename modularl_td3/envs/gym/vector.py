@@ -2,6 +2,7 @@
 
 In SAME_STEP mode the final observations come from the step's info. In the other two modes an ended
 row is reset through `options={"reset_mask": ...}`, so NEXT_STEP never takes its false extra step.
+An env that declares no mode is taken for SAME_STEP, the only one in which a mistake shows.
 """
 
 import copy
@@ -17,6 +18,7 @@ from gymnasium.vector.utils import iterate
 from gymnasium.wrappers import TransformObservation
 from gymnasium.wrappers.vector import NormalizeObservation
 
+from modularl_td3.envs.base import FINAL_KEYS
 from modularl_td3.envs.gym.adapter import GymnasiumAdapter, cannot_draw
 from modularl_td3.envs.gym.single import GymnasiumEnvs
 from modularl_td3.errors import InputError
@@ -41,7 +43,8 @@ class GymnasiumVectorEnv(GymnasiumAdapter):
         inner = env.unwrapped
         # The attribute comes first: vector envs of one task may share their metadata dict.
         mode = getattr(inner, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
-        self._same_step = AutoresetMode(mode or AutoresetMode.NEXT_STEP) == AutoresetMode.SAME_STEP
+        self._declares_mode = mode is not None
+        self._same_step = mode is None or AutoresetMode(mode) == AutoresetMode.SAME_STEP
         if self._same_step and isinstance(inner, SyncVectorEnv):
             # It keeps a final observation by reference while it resets, which may overwrite it.
             inner.envs = [TransformObservation(one, copy.deepcopy, None) for one in inner.envs]
@@ -58,8 +61,7 @@ class GymnasiumVectorEnv(GymnasiumAdapter):
         for row, observation in enumerate(self._rows(observations)):
             if self._same_step and ended[row]:
                 self._restarted[row] = observation
-                listed: Any = info if isinstance(info, list) else None  # behind DictInfoToList
-                observation = listed[row]["final_obs"] if listed else info["final_obs"][row]
+                observation = self._final(info, row)
             self._write(row, observation)
         return bool(ended.any())
 
@@ -88,6 +90,22 @@ class GymnasiumVectorEnv(GymnasiumAdapter):
             self.is_closed = True
             self.vector_env.close()
 
+    def _final(self, info: Any, row: int) -> Any:
+        for key in FINAL_KEYS:
+            if isinstance(info, list):  # behind DictInfoToList
+                final = info[row].get(key)
+            else:
+                final = _row_of(info[key], row) if key in info else None
+            if final is not None:
+                return final
+        fault = "resets within the step" if self._declares_mode else "declares no autoreset mode"
+        raise InputError(
+            f"{type(self.vector_env.unwrapped).__name__} {fault} and reports no final observation, "
+            "so an episode's last step could lead into the next. Return it as info['final_obs']. "
+            "If the step does not reset, set metadata['autoreset_mode'] to AutoresetMode.NEXT_STEP "
+            "or DISABLED."
+        )
+
     def _reset_some(self, rows: np.ndarray) -> None:
         before = [array[~rows] for array in self.observations.values()]
         observations, _ = self.vector_env.reset(options={"reset_mask": rows.copy()})
@@ -111,6 +129,13 @@ class GymnasiumVectorEnv(GymnasiumAdapter):
 
     def _set_seed(self, seed: int | None) -> None:
         self._pending_seed = seed
+
+
+def _row_of(finals: Any, row: int) -> Any:
+    """Gymnasium keeps an object for each row. Others batch them as they do observations."""
+    if isinstance(finals, dict):
+        return {name: _row_of(part, row) for name, part in finals.items()}
+    return None if finals is None else finals[row]
 
 
 def _allow_masked_resets(env: Any) -> VectorEnv:
