@@ -1,13 +1,16 @@
 """What each command does. Each imports what it needs, so that `--help` stays quick."""
 
 import json
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from modularl_td3.bench.cases import Task
 from modularl_td3.console import console
 from modularl_td3.errors import InputError
 from modularl_td3.launch.resolve import resolve
 from modularl_td3.launch.stored import saved_actor
+from modularl_td3.recipes.off_policy import OffPolicyRecipe
 from modularl_td3.recipes.run_settings import RunSettings
 from modularl_td3.settings.declaration import settings_of
 from modularl_td3.storage.folder import RunFolder
@@ -84,6 +87,21 @@ def report(paths: list[str], out: str | None = None) -> None:
     from modularl_td3.reports import report as reporter
 
     reporter.report(paths, out)
+
+
+def bench(named: str | None = None, **flags: Any) -> None:
+    if named is not None and flags.setdefault("env", named) != named:
+        raise InputError(f"ENV is {named}, but --env is {flags['env']}. Give one of them.")
+    if flags.get("env") == "":
+        raise InputError("ENV is empty. Name an environment, such as Pendulum-v1.")
+    known = settings_of(OffPolicyRecipe)
+    names = [field.name for field in fields(Task) if field.name in flags]
+    given = {name: known[name].convert(flags.pop(name)) for name in names}
+    flags["num_envs"] = list(map(known["num_envs"].convert, flags.get("num_envs", ())))
+
+    from modularl_td3.bench.sweep import sweep
+
+    sweep(Task(**{"env": ""} | given), **flags)
 
 
 def _policy_file(path: str, best: bool) -> Path:

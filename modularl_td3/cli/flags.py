@@ -5,8 +5,10 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from modularl_td3.bench.cases import CONTENDERS, STAGES
 from modularl_td3.launch.resolve import as_text
 from modularl_td3.recipes.catalog import RECIPES, find_recipe
+from modularl_td3.recipes.off_policy import OffPolicyRecipe
 from modularl_td3.settings.declaration import settings_of
 from modularl_td3.settings.import_names import literal
 from modularl_td3.settings.values import Setting
@@ -36,6 +38,24 @@ def add_settings(parser: argparse.ArgumentParser, named: Any) -> None:
             group = sections[setting.section] if name in shown else parser
             text = _help(setting) if name in shown else argparse.SUPPRESS
             group.add_argument(f"--{name.replace('_', '-')}", help=text, **_reading(setting))
+
+
+def add_bench_flags(parser: argparse.ArgumentParser) -> None:
+    """The environment is named as for `train`."""
+    known = settings_of(OffPolicyRecipe)
+    parser.epilog = "Without an ENV it measures Pendulum-v1, CartPole-v1 and HalfCheetah-v5."
+    parser.add_argument("named", nargs="?", metavar="ENV", help=known["env"].rule.help)
+    parser.add_argument("--env", metavar="ENV", help="the same")
+    sizes = {"nargs": "+", "action": _ReadNumbers, "metavar": "N"}
+    parser.add_argument("--num-envs", help="the sizes to measure [1 64 1024]", **sizes)  # type: ignore[arg-type]
+    for name in ("env_kwargs", "device", "action_limit", "drop_time_outs"):
+        flag = f"--{name.replace('_', '-')}"
+        parser.add_argument(flag, help=_help(known[name]), **_reading(known[name]))
+    for flag, choices in (("--measure", STAGES), ("--contenders", tuple(CONTENDERS))):
+        text = f"some of {', '.join(choices)} [all]"
+        parser.add_argument(flag, nargs="+", choices=choices, metavar="NAME", help=text)
+    parser.add_argument("--quick", action="store_true", help="short rounds, and no slow cases")
+    parser.add_argument("--out", metavar="DIR", help="for the report, its JSON and its picture")
 
 
 def number(text: str) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from importlib import metadata
 from typing import Any, NoReturn
 
-from modularl_td3.cli.flags import add_settings, number
+from modularl_td3.cli.flags import add_bench_flags, add_settings, number
 from modularl_td3.errors import InputError, suggest
 from modularl_td3.recipes.base import Recipe
 from modularl_td3.storage.settings_file import read_settings
@@ -60,6 +60,8 @@ def parse(argv: Sequence[str]) -> dict[str, Any]:
     report = command("report", "report", "Tabulate and plot the runs in or below some folders.")
     report.add_argument("paths", nargs="+", metavar="DIR")
     report.add_argument("--out", metavar="FILE", help="the picture [report.png]")
+
+    add_bench_flags(command("bench", "bench", "Find the quickest way to run an environment."))
 
     arguments, unknown = parser.parse_known_args(argv or ["--help"])
     if unknown:

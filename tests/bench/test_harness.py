@@ -1,7 +1,7 @@
 import json
 
-from benchmarks import harness
-from benchmarks.harness import Report, interleave, ratio, seconds_per_call, spread
+from modularl_td3.bench import harness
+from modularl_td3.bench.harness import Report, interleave, ratio, seconds_per_call, spread
 
 
 def test_tasks_take_turns_and_the_warm_up_is_dropped():
