@@ -1,11 +1,14 @@
 """The private names of TorchRL and TensorDict that we rely on. None is touched before its use."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Self
 
 import torch
 from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
 from torchrl.data.replay_buffers import ReplayBuffer, Sampler, Storage
+from torchrl.objectives import LossModule
 
 CACHES = {"_cache"}  # what losses and envs work out from their other attributes
 ENTRIES = ("_tensordict",)  # the dict of a TensorDict's entries
@@ -61,3 +64,65 @@ def count_writes(buffer: ReplayBuffer, count: int) -> None:
 def wake_samplers(buffer: ReplayBuffer) -> None:
     """Let `sample(wait=True)` look again. Call it after releasing the lock."""
     buffer._notify_replay_state_change()
+
+
+class HookedLoss(LossModule):
+    """Answers the private calls that `LossModule` makes of a subclass with `default_keys`."""
+
+    _vmap_randomness = "different"
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "default_keys" in vars(cls) and "_AcceptedKeys" not in vars(cls):
+            cls._AcceptedKeys = cls.default_keys
+
+    def _keys_changed(self) -> None:
+        """Called after `set_keys`."""
+
+    def _tensors_moved(self) -> None:
+        """Called after `to` and its kin."""
+
+    def _forward_value_estimator_keys(self, **_: Any) -> None:
+        self._keys_changed()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor]) -> Self:
+        super()._apply(fn)
+        self._tensors_moved()
+        return self
+
+    def _make_vmap(self) -> None:
+        """`set_vmap_randomness` calls this, but we cache nothing."""
+
+
+def loss_device(loss: LossModule) -> torch.device | None:
+    """The device of a loss's parameters, if they are all on one."""
+    return loss._default_device
+
+
+def present_estimator(loss: LossModule) -> Any:
+    """The value estimator or None, where `loss.value_estimator` would build one."""
+    return loss._value_estimator
+
+
+def estimator_settings(loss: LossModule, kind: Any, **given: Any) -> tuple[Any, Any]:
+    """Fill in the defaults. An estimator or its class is installed at once, and gives Nones."""
+    return loss._prepare_value_estimator_kwargs(kind, **given)
+
+
+def reduce_loss(loss: LossModule, losses: Tensor, batch: TensorDictBase) -> Tensor:
+    """Apply the batch's importance weights and mask, and the loss's reduction."""
+    return loss._reduce_loss(losses, batch, weights=loss._maybe_get_priority_weight(batch))
+
+
+def refuse_key_arguments(loss: LossModule, **keys: Any) -> None:
+    """Raise TorchRL's own error, which points to `set_keys`, for any that is not None."""
+    loss._set_deprecated_ctor_keys(**keys)
+
+
+def note_target_updater(loss: LossModule) -> None:
+    """Stop the warning that nothing moves the targets."""
+    loss._has_update_associated.update(dict.fromkeys(loss._has_update_associated, True))
+
+
+def run_post_loss_hooks(trainer: Any, batch: TensorDictBase) -> None:
+    trainer._post_loss_hook(batch)

@@ -46,6 +46,7 @@ class Adam(Descent):
             if weight.requires_grad and not nn.parameter.is_lazy(weight):
                 self._moments(index, weight)
         self.to(weights[0].device)
+        self.register_load_state_dict_pre_hook(Adam._before_load)
 
     def weights(self) -> list[Tensor]:
         """Ask afresh, since moving a loss may replace them."""
@@ -122,7 +123,7 @@ class Adam(Descent):
                 moments[name] = moments[name].to(weight.dtype)
         return means[name], squares[name]
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+    def _before_load(self, state: dict[str, Any], prefix: str, *_: Any) -> None:
         """Make room for the saved masks and moments, which may be of other weights than ours."""
         weights = self.weights()
         if state.pop(f"{prefix}omits_frozen", False):
@@ -140,7 +141,6 @@ class Adam(Descent):
             elif hasattr(self.means, str(index)):
                 state[mean] = state[square] = torch.zeros_like(weight)
         self._count([], len(weights))
-        super()._load_from_state_dict(state, prefix, *args)
 
 
 def _renumber(state: dict[str, Any], prefix: str, weights: list[Tensor]) -> None:

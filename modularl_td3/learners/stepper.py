@@ -7,6 +7,7 @@ from tensordict import TensorDictBase
 from torchrl.trainers.trainers import OptimizationStepper
 
 from modularl_td3.errors import InputError
+from modularl_td3.internals.torchrl import run_post_loss_hooks
 from modularl_td3.learners.td3 import TD3Learner
 
 
@@ -30,7 +31,7 @@ class TD3Stepper(OptimizationStepper):
             unknown = torch.full_like(metrics["loss_qvalue"], torch.nan)
             self._latest[name] = metrics.setdefault(name, self._latest.get(name, unknown))
         # In TorchRL's own loop the loss has just written the priorities when these hooks run.
-        trainer._post_loss_hook(sub_batch)
+        run_post_loss_hooks(trainer, sub_batch)
         return metrics
 
     def _take_limit(self, trainer: Any) -> None:

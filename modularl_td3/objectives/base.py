@@ -8,10 +8,12 @@ from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 from torchrl.data import TensorSpec
 
+from modularl_td3.internals.torchrl import loss_device, refuse_key_arguments
 from modularl_td3.objectives import arguments
 from modularl_td3.objectives.bootstrapping import BootstrappingLoss
 from modularl_td3.objectives.functional import as_params, tensors_in, tensors_of
 from modularl_td3.objectives.noise import TargetNoise
+from modularl_td3.objectives.soft_update import target_names
 from modularl_td3.objectives.ties import Tied
 
 
@@ -50,7 +52,7 @@ class NetworkHolder(BootstrappingLoss):
         compile: bool = False,
     ) -> None:
         super().__init__()
-        self._set_deprecated_ctor_keys(priority=priority_key)
+        refuse_key_arguments(self, priority=priority_key)
         distances = ("l2", "l1", "smooth_l1")
         self.loss_function = arguments.choice("loss_function", loss_function, distances)
         self.reduction = arguments.choice("reduction", reduction or "mean", ("mean", "sum", "none"))
@@ -62,8 +64,7 @@ class NetworkHolder(BootstrappingLoss):
         self.use_prioritized_weights = use_prioritized_weights
         self._compiles = compile
         self._compiled: dict[Callable, Any] = {}  # by method
-        self._vmap_randomness = "different"
-        self._in_keys: list[NestedKey] | None = None
+        self._chosen_keys: list[NestedKey] | None = None
         self.out_keys = [
             *("loss_actor", "loss_qvalue", "pred_value"),
             *("state_action_value_actor", "next_state_value", "target_value"),
@@ -81,7 +82,7 @@ class NetworkHolder(BootstrappingLoss):
         )
         self._tie()
 
-        device = self._default_device
+        device = loss_device(self)
         self.register_buffer("min_action", box.low.to(device, copy=True))
         self.register_buffer("max_action", box.high.to(device, copy=True))
         noise = arguments.smoothing(target_noise, box, policy_noise, noise_clip)
@@ -126,11 +127,11 @@ class NetworkHolder(BootstrappingLoss):
         keys, state = self.tensor_keys, self._observed()
         after = [("next", key) for key in (*state, keys.reward, keys.done, keys.terminated)]
         read = [*state, keys.action, *self._critics.in_keys, *after]
-        return self._in_keys or list(dict.fromkeys(map(unravel_key, read)))
+        return self._chosen_keys or list(dict.fromkeys(map(unravel_key, read)))
 
     @in_keys.setter
     def in_keys(self, keys: list[NestedKey]) -> None:
-        self._in_keys = keys
+        self._chosen_keys = keys
 
     policy_noise = property(
         lambda self: float(self.target_noise.sigma),
@@ -156,17 +157,14 @@ class NetworkHolder(BootstrappingLoss):
         """Initialise every network afresh, and make the targets equal to them."""
         for network in self.actor_network, *self._critics.networks:
             network.reset_parameters_recursive()
-        for name in "actor_network_params", "qvalue_network_params":
-            if f"target_{name}" in self._modules:
-                self._modules[f"target_{name}"].data.update_(self._modules[name].data)
+        params = dict(self.named_children())
+        for name in target_names(self):
+            params[name].data.update_(params[name.removeprefix("target_")].data)
 
     def set_keys(self, **changed: NestedKey) -> None:
         super().set_keys(**changed)
         if "action" in changed and isinstance(self.target_noise, TargetNoise):
             self.target_noise.action_key = self.tensor_keys.action
-
-    def _make_vmap(self) -> None:
-        """`set_vmap_randomness` calls this, but nothing is cached here."""
 
     # Keeping the user's modules and the loss's parameters in the same memory.
 
@@ -187,10 +185,8 @@ class NetworkHolder(BootstrappingLoss):
         self._tie()
         self._read_gamma()
 
-    def _apply(self, fn: Callable[[Tensor], Tensor]) -> Self:
-        super()._apply(fn)
+    def _tensors_moved(self) -> None:
         self._tie()
-        return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

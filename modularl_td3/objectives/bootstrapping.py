@@ -5,17 +5,23 @@ from typing import Any, Self
 
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
-from torchrl.objectives import LossModule, ValueEstimators
+from torchrl.objectives import ValueEstimators
 from torchrl.objectives.utils import dispatch_value_estimator
 
+from modularl_td3.internals.torchrl import (
+    HookedLoss,
+    estimator_settings,
+    loss_device,
+    present_estimator,
+)
 from modularl_td3.objectives import arguments, batches
 
 
-class BootstrappingLoss(LossModule):
+class BootstrappingLoss(HookedLoss):
     """A loss with TD3's keys and a value estimator, whose buffer holds the discount."""
 
     @dataclass
-    class _AcceptedKeys:
+    class Keys:
         action: NestedKey = "action"
         state_action_value: NestedKey = "state_action_value"
         reward: NestedKey = "reward"
@@ -25,7 +31,7 @@ class BootstrappingLoss(LossModule):
         priority_weight: NestedKey = "priority_weight"
 
     bootstraps: bool  # False while γ is 0, when the next state need not be looked at
-    default_keys = _AcceptedKeys
+    default_keys = Keys
     default_value_estimator = ValueEstimators.TD0
     SUPPORTED_VALUE_ESTIMATORS: tuple[ValueEstimators, ...] = (
         ValueEstimators.TD0,
@@ -35,7 +41,7 @@ class BootstrappingLoss(LossModule):
 
     @property
     def gamma(self) -> Tensor:
-        return self._value_estimator.gamma
+        return present_estimator(self).gamma
 
     @gamma.setter
     def gamma(self, gamma: float) -> None:
@@ -44,13 +50,13 @@ class BootstrappingLoss(LossModule):
 
     def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> Self:
         """Choose TD(0), TD(1) or TD(λ). The discount stays as it is unless `gamma` is given."""
-        value_type, settings = self._prepare_value_estimator_kwargs(value_type, **hyperparams)
+        value_type, settings = estimator_settings(self, value_type, **hyperparams)
         if value_type is not None:
-            settings = {"value_network": None, "device": self._default_device, **settings}
+            settings = {"value_network": None, "device": loss_device(self), **settings}
             settings["gamma"] = arguments.discount(settings["gamma"])
             supported = self.SUPPORTED_VALUE_ESTIMATORS
             dispatch_value_estimator(self, value_type, supported=supported, **settings)
-        self._forward_value_estimator_keys()
+        self._keys_changed()
         self._read_gamma()
         return self
 
@@ -67,7 +73,7 @@ class BootstrappingLoss(LossModule):
         keys = self.tensor_keys
         return batches.outcome(batch, keys, like)["next", keys.terminated]
 
-    def _forward_value_estimator_keys(self, **_: NestedKey) -> None:
+    def _keys_changed(self) -> None:
         keys = self.tensor_keys
         flags = {"reward": keys.reward, "done": keys.done, "terminated": keys.terminated}
         self.value_estimator.set_keys(value=keys.state_action_value, **flags)

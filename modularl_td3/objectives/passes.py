@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from modularl_td3.columns import Columns
 from modularl_td3.errors import InputError
+from modularl_td3.internals.torchrl import reduce_loss
 from modularl_td3.objectives import batches
 from modularl_td3.objectives.calls import CalledLoss, within_a_call
 from modularl_td3.objectives.critics import Weights
@@ -83,7 +84,7 @@ class ActorCriticLoss(CalledLoss):
         batch.set(self.tensor_keys.priority, priority)
         td_error = errors if self.td_error_per_critic else priority
         metadata |= {"td_error": td_error, "pred_value": q, "target_value": target}
-        return self._reduce(losses, batch), metadata
+        return reduce_loss(self, losses, batch), metadata
 
     def actor_result(
         self,
@@ -98,10 +99,7 @@ class ActorCriticLoss(CalledLoss):
         saturated = (2 * action - (high + low)).abs() >= SATURATED * (high - low)
         metadata["state_action_value_actor"] = q.detach()
         metadata["saturated_actions"] = saturated.float().mean()
-        return self._reduce(losses, batch), metadata
-
-    def _reduce(self, losses: Tensor, batch: TensorDictBase) -> Tensor:
-        return self._reduce_loss(losses, batch, weights=self._maybe_get_priority_weight(batch))
+        return reduce_loss(self, losses, batch), metadata
 
     def _evaluate(self, weights: Weights, pair: TensorDictBase, first_only: bool = False) -> Tensor:
         inputs = pair.select(*self._critics.in_keys, strict=False)

@@ -9,6 +9,7 @@ from torchrl.objectives import LossModule
 from torchrl.objectives.utils import TargetNetUpdater
 
 from modularl_td3.errors import InputError
+from modularl_td3.internals.torchrl import note_target_updater
 from modularl_td3.objectives.functional import tensors_in, tensors_of
 
 
@@ -44,12 +45,11 @@ class SoftUpdate(TargetNetUpdater):
         self.loss_module = loss_module
         self.initialized = True
         self._target = target
-        self._target_names = target_names(loss_module)
+        self._names = target_names(loss_module)
         if target is not None:
             _check_alike(loss_module, target)
-        elif isinstance(loss_module, LossModule) and self._target_names:
-            associated = loss_module._has_update_associated
-            associated.update(dict.fromkeys(associated, True))
+        elif isinstance(loss_module, LossModule) and self._names:
+            note_target_updater(loss_module)
         else:
             raise InputError(
                 f"{type(loss_module).__name__} has no target parameters. Turn on the loss's "
@@ -110,7 +110,7 @@ class SoftUpdate(TargetNetUpdater):
                     tensors_in(getattr(module, name.removeprefix("target_"))),
                     tensors_in(getattr(module, name)),
                 )
-                for name in self._target_names
+                for name in self._names
             ]
         # A tied weight has several names, and must move once.
         pairs = {id(t): (online[key], t) for online, target in groups for key, t in target.items()}

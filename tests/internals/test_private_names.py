@@ -17,6 +17,7 @@ DOCUMENTED = {"_asdict", "_replace", "_fields", "_exit", "_reset", "_step"}
 # What a library's base class has its subclasses define, and the test that fails without it.
 HOOKS = {
     "_empty": "internals/test_torchrl.py::test_emptying_a_buffer_empties_its_sampler",
+    "_get_entropy": "recipes/test_on_device.py::test_on_the_meta_device",
     "_maybe_fallback_update": "internals/test_torchrl.py::test_a_collector_is_handed_new_weights",
     "_set_seed": "envs/test_protocol.py::test_episodes_depend_on_the_seed_alone",
     "_use_buffers": "internals/test_torchrl.py::test_a_worker_has_what_torchrls_loop_reads",
@@ -25,25 +26,6 @@ HOOKS = {
 KNOWN = {
     "cli": {"_negative_number_matcher", "_option_string_actions"},
     "envs": {"_elapsed_steps"},
-    "learners": {"_load_from_state_dict", "_post_loss_hook"},
-    "objectives": {
-        "_AcceptedKeys",
-        "_apply",
-        "_default_device",
-        "_forward_value_estimator_keys",
-        "_get_entropy",
-        "_has_update_associated",
-        "_in_keys",
-        "_make_vmap",
-        "_maybe_get_priority_weight",
-        "_modules",
-        "_prepare_value_estimator_kwargs",
-        "_reduce_loss",
-        "_set_deprecated_ctor_keys",
-        "_target_names",
-        "_value_estimator",
-        "_vmap_randomness",
-    },
 }
 AFFIX_METHODS = ("startswith", "endswith", "removeprefix", "removesuffix")
 

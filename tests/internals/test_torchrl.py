@@ -2,7 +2,9 @@
 
 import inspect
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -13,12 +15,21 @@ from torchrl.collectors import _runner
 from torchrl.data import LazyTensorStorage, ReplayBuffer, SliceSampler, TensorDictReplayBuffer
 from torchrl.data.replay_buffers.sample_units import Transition
 from torchrl.modules import MLP, ValueOperator
-from torchrl.objectives import DDPGLoss
+from torchrl.objectives import DDPGLoss, ValueEstimators
 
 from modularl_td3 import DeviceCollector, PrioritizedSampler, make_env
 from modularl_td3.capture.guard import Guard
 from modularl_td3.collectors.serving import Worker
 from modularl_td3.internals import torchrl as internals
+from modularl_td3.internals.torchrl import (
+    HookedLoss,
+    estimator_settings,
+    loss_device,
+    note_target_updater,
+    present_estimator,
+    reduce_loss,
+    refuse_key_arguments,
+)
 
 
 def buffer(**options):
@@ -139,3 +150,56 @@ class TestHooksOfBaseClasses:
     def test_a_worker_has_what_torchrls_loop_reads(self):
         assert "inner_collector._use_buffers" in inspect.getsource(_runner)
         assert Worker._use_buffers is False
+
+
+class Hooked(HookedLoss):
+    @dataclass
+    class Keys:
+        priority_weight: str = "weight"
+
+    default_keys, reduction = Keys, "mean"
+    actor: nn.Module
+    actor_params: nn.Module
+    target_actor_params: nn.Module
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+        self.convert_to_functional(nn.Linear(1, 1), "actor", create_target_params=True)
+
+    def _keys_changed(self):
+        self.calls.append("keys")
+
+    def _tensors_moved(self):
+        self.calls.append("moved")
+
+
+def test_a_loss_hears_of_new_keys_and_moves():
+    loss = Hooked()
+    loss.set_keys(priority_weight="w")
+    loss.to("meta").set_vmap_randomness("same")
+    assert loss.calls == ["keys", "moved"]
+    assert (Hooked().vmap_randomness, loss_device(loss)) == ("different", torch.device("meta"))
+    with pytest.raises(RuntimeError, match="set_keys"):
+        refuse_key_arguments(loss, priority="p")
+
+
+def test_a_loss_is_weighted_and_masked():
+    batch = TensorDict(weight=[1.0, 3, 9], collector={"mask": [True, True, False]}, batch_size=[3])
+    assert reduce_loss(Hooked(), torch.tensor([8.0, 4, 100]), batch) == (8 + 3 * 4) / 4
+
+
+def test_an_estimator_gets_its_defaults_and_is_not_built_by_looking():
+    loss = Hooked()
+    kind, settings = estimator_settings(loss, ValueEstimators.TDLambda, gamma=0.5)
+    assert (kind, settings["gamma"], settings["lmbda"]) == (ValueEstimators.TDLambda, 0.5, 0.95)
+    assert present_estimator(loss) is None
+
+
+def test_a_loss_stops_warning_once_it_has_an_updater():
+    loss = Hooked()
+    with pytest.warns(UserWarning, match="No target network updater"):
+        assert loss.target_actor_params is not None
+    note_target_updater(loss)
+    with warnings.catch_warnings(action="error"):
+        assert loss.target_actor_params is not None

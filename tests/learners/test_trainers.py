@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
-from torchrl.trainers import Trainer
+from torchrl.trainers import ReplayBufferTrainer, Trainer
 from torchrl.trainers.algorithms.td3 import TD3OptimizationStepper, TD3Trainer
 
 import modularl_td3 as td3
@@ -40,6 +40,17 @@ def test_the_trainers_clip_norm_limits_both_gradients():
     clipped = stepped({}, clip_norm=1e-3)
     assert_close(clipped, stepped({"actor_max_grad_norm": 1e-3, "critic_max_grad_norm": 1e-3}))
     assert clipped["critic.means.0"].norm() < 1e-3 < stepped({})["critic.means.0"].norm()
+
+
+def test_the_trainers_buffer_gets_the_priorities_of_the_stepper():
+    loss, options = parts()
+    stepper = td3.TD3Stepper(td3.TD3Learner(loss, compile=False))
+    trainer = Trainer(optimization_stepper=stepper, **options)
+    sampler = td3.PrioritizedSampler(40, alpha=1, beta=0.4)
+    buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(40), sampler=sampler, batch_size=16)
+    ReplayBufferTrainer(buffer, flatten_tensordicts=True).register(trainer)
+    trainer.train()
+    assert len(sampler.masses(torch.arange(40)).unique()) > 10
 
 
 def test_a_limit_that_the_stepper_cannot_honour_is_named():

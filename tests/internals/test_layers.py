@@ -1,0 +1,54 @@
+"""What we assume of the private names of `nn.Module` and `Tensor`."""
+
+import torch
+from torch import nn
+
+from modularl_td3.internals import layers as internals
+
+
+def test_a_layer_runs_on_what_is_written_into_its_registries():
+    layer = nn.BatchNorm1d(1, eps=1e-12).eval()
+    parameters, buffers = internals.registries(layer)
+    parameters["weight"], buffers["running_mean"] = torch.tensor([3.0]), torch.tensor([1.0])
+    assert layer(torch.tensor([[5.0]])) == 12
+
+
+def test_an_override_takes_the_place_of_the_hooks_and_forward():
+    layer = nn.Identity()
+    layer.register_forward_pre_hook(before := lambda _, inputs: inputs[0] + 1)
+    layer.register_forward_hook(after := lambda _, inputs, result: 2 * result)
+    vars(layer)[internals.CALL_OVERRIDE] = lambda x: -x
+    assert (layer(3), internals.call_with_hooks(layer, 3)) == (-3, 8)
+    assert internals.forward_hooks(layer) == [before, after]
+
+
+def test_a_recurrent_layer_keeps_swapped_weights_in_its_caches_alone():
+    gru = nn.GRU(1, 1)
+    before = dict(vars(gru))
+    internals.registries(gru)[0]["bias_ih_l0"] = torch.zeros(3)
+    gru(torch.zeros(1, 1))
+    changed = {name for name, value in vars(gru).items() if value is not before[name]}
+    assert changed == set(internals.WEIGHT_CACHES)
+
+
+def test_changes_in_place_are_counted():
+    tensor = torch.zeros(2)
+    before = internals.times_changed(tensor)
+    tensor[0] += 1
+    assert internals.times_changed(tensor) > before
+
+
+def test_gradient_hooks_can_be_listed_and_suspended():
+    weight = nn.Parameter(torch.zeros(()))
+    weight.register_hook(torch.neg)
+    with internals.without_gradient_hooks([weight]):
+        assert torch.autograd.grad(2 * weight, weight) == (2,)
+    assert torch.autograd.grad(2 * weight, weight) == (-2,)
+    assert internals.gradient_hooks(weight) == [torch.neg]
+
+
+def test_a_vector_is_parted_into_views():
+    flat = torch.arange(5.0)
+    scalar, matrix = internals.views_like(flat, [torch.empty(()), torch.empty(2, 2)])
+    flat.add_(1)
+    assert (scalar.tolist(), matrix.tolist()) == (1, [[2, 3], [4, 5]])
