@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from modularl_td3 import train
+from modularl_td3 import FastTD3Recipe, train
 from modularl_td3.devices import copy_all
 from modularl_td3.storage.metrics_file import read_metrics
 from tests.launch_count import Launches
@@ -31,6 +31,11 @@ SMALL = {
 }
 
 
+class AsOnCuda(FastTD3Recipe):
+    def learner_arguments(self):
+        return super().learner_arguments() | {"autocast": torch.bfloat16}
+
+
 @pytest.fixture
 def launches(monkeypatch):
     return Launches(monkeypatch)
@@ -50,7 +55,7 @@ def test_an_iteration_launches_at_most_30_operations_and_never_reads(env, launch
             if ROW <= run.step // ENVS < 2 * ROW - 1:
                 counting.enter_context(launches.counting())
 
-        train(env, out=tmp_path / "run", callback=count_the_next, **SMALL)
+        train(env, out=tmp_path / "run", callback=count_the_next, **SMALL | {"recipe": AsOnCuda})
 
     assert len(iterations) == ROW - 1
     assert np.diff(read_metrics(tmp_path / "run" / "metrics.csv")["updates"]) == [2 * ROW]
