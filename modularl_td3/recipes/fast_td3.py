@@ -31,7 +31,7 @@ class FastTD3Recipe(td3.TD3Recipe, section="Categorical critics"):
     v_max: float = td3.setting(250.0, "the highest of them", least=-math.inf)
 
     loss = "modularl_td3:CategoricalTD3Loss"  # type: ignore[assignment]
-    steps = 50_000_000
+    steps: int = 50_000_000
     num_envs = 1024
     batch_size = 32_768
     hidden_sizes: tuple[int, ...] = (512, 256, 128)
