@@ -126,7 +126,7 @@ def global_hooks() -> list[dict]:
     return [getattr(torch.nn.modules.module, f"_global_{kind}_hooks") for kind in kinds]
 
 
-def compile_with_inductor(graph: Any, inputs: list[Tensor], options: dict[str, Any]) -> Any:
+def compile_with_inductor(graph: Any, inputs: list[Any], options: dict[str, Any]) -> Any:
     from torch import _inductor
 
     return _inductor.compile(graph, inputs, dict(options))

@@ -109,7 +109,7 @@ INTEGER_DIVISIONS = {
     "remainder": "{0} % {1} + ({0} % {1} < 0 ? {1} : 0)",
 }
 
-POWERS = {1: "{0}", 2: "{0} * {0}", 3: "{0} * {0} * {0}"}
+POWERS: dict[float, str] = {1: "{0}", 2: "{0} * {0}", 3: "{0} * {0} * {0}"}
 FLOATING_POWERS = POWERS | {0.5: "sqrt({0})", -0.5: "1 / sqrt({0})", -1: "1 / {0}"}
 
 REDUCTIONS = {
@@ -124,7 +124,7 @@ def template_for(name: str, dtype: torch.dtype, operands: list[Any]) -> str | No
     """Return None for an operation that PyTorch has to run."""
     number = operands[-1] if operands and isinstance(operands[-1], int | float) else None
     powers = FLOATING_POWERS if dtype.is_floating_point else POWERS
-    if name == "pow" and number in powers:
+    if name == "pow" and number is not None and number in powers:
         return powers[number]
     if dtype.is_floating_point:
         template = FLOATING.get(name)
