@@ -55,6 +55,7 @@ def test_two_workers_learn_pendulum(where, tmp_path):
     assert score("td3", tmp_path, workers=2, **where)[0] >= -200
 
 
+@pytest.mark.slow
 @pytest.mark.cuda
 @pytest.mark.parametrize("name", ["td3", "fast-td3", "fast-td3 on Warp"])
 def test_cuda_learns(name, tmp_path):
