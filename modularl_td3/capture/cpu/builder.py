@@ -33,6 +33,8 @@ class Builder:
         """Give a tensor's memory a buffer, and return False if it already had one."""
         if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
             raise NotImplementedError("it has a sparse or lazily conjugated tensor")
+        if not tensor.is_cpu:
+            raise NotImplementedError(f"it moves a tensor from the CPU to {tensor.device}")
         storage = tensor.untyped_storage()
         if storage in self._buffers:
             buffer = self._buffers[storage]

@@ -37,7 +37,7 @@ class Replay:
         outside = {buffer for used in uses for buffer in used}
         self._sizes = {b.storage: b.nbytes for b in outside if b.storage is not None}
         with torch.inference_mode(False):
-            self._arena = torch.zeros(size, dtype=torch.uint8).untyped_storage()
+            self._arena = torch.zeros(size, dtype=torch.uint8, device="cpu").untyped_storage()
         self._lock = threading.Lock()  # there is one set of buffers
         self._bind()
 

@@ -116,6 +116,31 @@ def test_separate_tensors_on_one_array_are_not_reordered():
         assert step().tolist() == [2] * 6
 
 
+def test_a_result_on_another_device_stays_there():
+    with pytest.warns(UserWarning, match="from the CPU to meta"):
+        assert Captured(lambda x: x.to("meta"), name="step")(torch.ones(2)).is_meta
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_the_default_device_does_not_matter():
+    x = torch.tensor([[1.0, 3.0, 2.0]])
+    with torch.device("meta"):
+        result = Captured(lambda x: x.argmax(1), name="step")(x)
+    assert result.tolist() == [1]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    "mode", [torch.inference_mode, torch.no_grad, lambda: torch.autocast("cpu")]
+)
+def test_a_step_compiles_in_any_mode(mode):
+    network = torch.nn.Sequential(torch.nn.Linear(3, 20), torch.nn.LayerNorm(20), torch.nn.Tanh())
+    step = Captured(network, name="step", watch=[network])
+    with mode():
+        for x in torch.randn(2, 5, 3):
+            torch.testing.assert_close(step(x), network(x))
+
+
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_arguments_may_have_any_strides_and_results_are_fresh():
     step = Captured(lambda batch: batch["x"] * 2, name="step")
