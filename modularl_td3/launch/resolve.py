@@ -58,7 +58,11 @@ def preset_of(kind: type[Recipe], env: object, device: str) -> Values:
         takewhile(lambda base: not {"presets", "preset_for"} & vars(base).keys(), kind.mro())
     )
     preset = kind.preset_for(env if isinstance(env, str) else None, device)
-    return {k: value for k, value in preset.items() if not any(k in vars(heir) for heir in heirs)}
+    changed = {name for heir in heirs for name in vars(heir)}
+    # Named again, or the preset's rate for both sides would reset them.
+    sides = {side for name in preset for side in _splits(kind, name)} & changed
+    preset = {name: value for name, value in preset.items() if name not in changed}
+    return preset | {side: settings_of(kind)[side].default for side in sorted(sides)}
 
 
 def complete(recipe: Recipe, *, num_envs: int, threads: int) -> Recipe:

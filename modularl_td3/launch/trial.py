@@ -35,20 +35,25 @@ from modularl_td3.training.records import require_own_names
 WRONG_ARGUMENTS = re.compile(r"unexpected keyword|positional argument|multiple values|missing \d+")
 FEATURES = ("activation", "layer_norm", "dense", "normalize", "history")
 
+Originals = dict[torch.Tensor, torch.Tensor]  # each tensor's values before any trial
+
 
 def tried(recipe: Recipe, spaces: Spaces) -> Recipe:
     """Return the recipe without those values of its preset that its networks ignore."""
     if recipe.recipe in RECIPES and not given_parts(recipe):
         return recipe  # this package's tests have tried it
+    originals: Originals = {}
     generators = GlobalRNGState().state_dict()
     try:
         with warnings.catch_warnings(action="ignore"):  # the real run gives them
-            trial = Trial(recipe, spaces)
+            trial = Trial(recipe, spaces, originals)
             trial.learn()
             trial.require_resumable()
             ignoring = {name: trial.networks_ignoring(name) for name in _network_settings(recipe)}
     finally:
         GlobalRNGState().load_state_dict(generators)
+        for tensor, values in originals.items():  # a part may hold a module of the user's
+            tensor.data.copy_(values)
     _require_parts_called(recipe, trial)
     _warn_of_unread(recipe, trial)
     return _without_ignored(recipe, trial, ignoring)
@@ -57,7 +62,8 @@ def tried(recipe: Recipe, spaces: Spaces) -> Recipe:
 class Trial:
     """Assembles a small copy of a run, and notes what the recipe does with its settings."""
 
-    def __init__(self, recipe: Recipe, spaces: Spaces) -> None:
+    def __init__(self, recipe: Recipe, spaces: Spaces, originals: Originals) -> None:
+        self._originals = originals
         self.recipe, self.spaces = recipe.for_trial(), spaces.sized_by(recipe)
         self.read: set[str] = set()
         self.called: set[str] = set()
@@ -67,6 +73,7 @@ class Trial:
         watched = _noting_reads(replace(self.recipe, **checked), self.read)
         watched.derived(recipe.num_envs or 1)
         self.algorithm = watched.assemble(self.spaces)
+        self._remember(self.algorithm.learner.loss)
 
     def title(self, part: str) -> str:
         return f"the {part} {short_name(getattr(self.recipe, part))}"
@@ -98,7 +105,7 @@ class Trial:
 
     def require_resumable(self) -> None:
         """Call it after `learn`, which may have added to the state."""
-        fresh = Trial(self.recipe, self.spaces).algorithm.learner
+        fresh = Trial(self.recipe, self.spaces, self._originals).algorithm.learner
         try:
             fresh.load_state_dict(self.algorithm.learner.state_dict())
         except RuntimeError as error:
@@ -111,13 +118,21 @@ class Trial:
         """Return the networks that are built the same without a setting that reaches them."""
         default = defaults_of(type(self.recipe) if name in _changed(self.recipe) else Recipe)[name]
         try:
-            without = Trial(replace(self.recipe, **{name: default}), self.spaces).networks
+            without = Trial(
+                replace(self.recipe, **{name: default}), self.spaces, self._originals
+            ).networks
         except Exception:  # they cannot do without it
             return []
         same = [part for part, (_, seen) in self.networks.items() if without[part][1] == seen]
         if len(same) == len(self.networks):
             return same
         return [part for part in same if without[part][0] != self.networks[part][0]]
+
+    def _remember(self, part: object) -> None:
+        if isinstance(part, torch.nn.Module):
+            for tensor in (*part.parameters(), *part.buffers()):
+                if tensor not in self._originals and not torch.nn.parameter.is_lazy(tensor):
+                    self._originals[tensor] = tensor.detach().clone()
 
     def _checked(self, name: str, part: Callable[..., Any]) -> Callable[..., Any]:
         writes = settings_of(type(self.recipe))[name].rule.writes
@@ -145,6 +160,7 @@ class Trial:
                     "itself. Leave it out there, and use the recipe's setting."
                 )
             built = build(*arguments, **options)
+            self._remember(built)
             if writes and name not in self.called:
                 inspection = Inspection(
                     name, self.title(name), writes, arguments[0], self.spaces, options

@@ -1,6 +1,7 @@
 """The built-in optimiser."""
 
 from collections.abc import Callable, Iterable
+from operator import is_
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ NEGLIGIBLE = 1e-25
 class Adam(Descent):
     """`torch.optim.Adam` or `AdamW` with masks. A weight is known by its position in the phase."""
 
+    unwatched_attributes = (*Descent.unwatched_attributes, "_known")
     steps: Tensor  # of each weight
     betas: Tensor  # [2, 1]
     floor: Tensor
@@ -30,6 +32,7 @@ class Adam(Descent):
         super().__init__(phase.max_grad_norm)
         assert phase.weights is not None
         self._weights: Iterable[Tensor] | Callable[[], Iterable[Tensor]] = phase.weights
+        self._known: list[Tensor] = []
         betas = [[beta] for beta in _betas(phase.betas)]
         weight_decay = checks.amount("weight_decay", phase.weight_decay)
         self.decays, self.decoupled = weight_decay > 0, phase.decoupled_weight_decay
@@ -49,8 +52,17 @@ class Adam(Descent):
         self.register_load_state_dict_pre_hook(Adam._before_load)
 
     def weights(self) -> list[Tensor]:
-        """Ask afresh, since moving a loss may replace them."""
-        return list(dict.fromkeys(self._weights() if callable(self._weights) else self._weights))
+        """Ask afresh, since moving a loss may replace them. A weight keeps its position."""
+        given = list(dict.fromkeys(self._weights() if callable(self._weights) else self._weights))
+        if len(given) == len(self._known) and all(map(is_, given, self._known)):
+            return given
+        wanted, known = set(given), set(self._known)
+        new = [weight for weight in given if weight not in known]
+        for index, old in enumerate(self._known):
+            if new and old not in wanted and _form(old) == _form(new[0]):
+                self._known[index] = new.pop(0)
+        self._known += new
+        return [weight if weight in wanted else weight.detach() for weight in self._known]
 
     def set_lr(self, lr: LearningRate) -> None:
         self.rate.fill_(checks.amount("the learning rate", lr(0) if callable(lr) else lr))
@@ -155,6 +167,11 @@ def _renumber(state: dict[str, Any], prefix: str, weights: list[Tensor]) -> None
         for kind in "means", "squares", "masks":
             if f"{prefix}{kind}.{old}" in state:
                 state[f"{prefix}{kind}.{new}"] = state.pop(f"{prefix}{kind}.{old}")
+
+
+def _form(weight: Tensor) -> tuple:
+    """What a weight has in common with one that replaces it."""
+    return None if nn.parameter.is_lazy(weight) else weight.shape, weight.requires_grad
 
 
 def _betas(betas: Any) -> tuple[float, float]:

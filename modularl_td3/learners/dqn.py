@@ -20,6 +20,16 @@ class DQNLearner(Learner):
     The other arguments are those of `Learner` and `Phase`.
     """
 
+    _fixed = (
+        *Learner._fixed,
+        "gamma",
+        "double_dqn",
+        "loss_function",
+        "betas",
+        "eps",
+        "max_grad_norm",
+    )
+
     def __init__(
         self,
         network: TensorDictModuleBase,

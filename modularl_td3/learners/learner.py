@@ -1,10 +1,11 @@
 """`Learner`: the compiled update of any loss."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain
-from typing import Any
+from typing import Any, Self
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -16,7 +17,8 @@ from modularl_td3.columns import Columns, flat
 from modularl_td3.errors import InputError
 from modularl_td3.learners.descent import Descent
 from modularl_td3.learners.stage import PRIORITY, Stage, loss_key
-from modularl_td3.learners.weight_checks import BorrowedNetworks, warn_of_untrained
+from modularl_td3.learners.weight_checks import BorrowedNetworks, UntrainedWeights
+from modularl_td3.objectives.functional import layers_of, share_when_copied
 from modularl_td3.objectives.phase import LearningRate, Phase
 from modularl_td3.objectives.soft_update import SoftUpdate, target_names
 from modularl_td3.replay.feeder import Feeder, plain_rows
@@ -81,7 +83,7 @@ class Learner:
         )
         self._feeder = Feeder(compile=compile)
         self._reports: dict[str, list[Tensor]] = defaultdict(list)
-        self._all_trained: bool | None = None  # unknown until each phase has run
+        self._untrained = UntrainedWeights(loss, list(self._stages.values()))
         self._built = True
 
     def update(self, batch: TensorDictBase) -> TensorDict:
@@ -105,12 +107,14 @@ class Learner:
         """
         if checks.count("num_updates", num_updates, least=0):
             prioritised = isinstance(replay_buffer.sampler, PrioritizedSampler)
-            with self._learning(repeating=bool(plain_rows(replay_buffer))):
+            is_plain = bool(plain_rows(replay_buffer))
+            with self._learning(repeating=is_plain):
                 self._feeder.run(
                     replay_buffer,
                     self._update_with_priorities if prioritised else self._update,
                     times=num_updates,
                     batch_size=self.batch_size,
+                    part_slices=is_plain or self._takes_slices(),
                     weight_key=loss_key(self.loss, "priority_weight", "priority_weight"),
                 )
         return self._metrics()
@@ -161,16 +165,22 @@ class Learner:
     def batch_size(self, size: int) -> None:
         self._batch_size = checks.count("batch_size", size, least=1)
 
-    # Arguments that cannot be assigned to afterwards.
+    # Arguments that cannot be assigned to afterwards. A subclass does not inherit the list.
     _fixed: tuple[str, ...] = ("loss", "phases", "autocast", "compile")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self._fixed and "_built" in vars(self):
+        if name in vars(type(self)).get("_fixed", ()) and "_built" in vars(self):
             raise InputError(
                 f"{name} cannot be changed on a learner. Build a new one with it, and give that "
                 "this one's state_dict()."
             )
         super().__setattr__(name, value)
+
+    def __deepcopy__(self, memo: dict) -> Self:
+        share_when_copied(self.loss, memo)
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
 
     def _descents(self) -> dict[str, Descent]:
         return {name: one.descent for name, one in self._stages.items() if one.descent is not None}
@@ -178,21 +188,15 @@ class Learner:
     @contextmanager
     def _learning(self, *, repeating: bool) -> Iterator[None]:
         """Surround updates between which nobody can change the networks."""
-        if self._networks.follow_networks() and self._all_trained:
-            self._all_trained = None
-            for stage in self._stages.values():
-                stage.reached = None
+        self._networks.follow_networks()
+        self._untrained.before_updates()
         self._device = next(chain(self._modules.parameters(), self._modules.buffers())).device
         with ExitStack() as stack:
             for stage in self._stages.values() if repeating else ():
                 if stage.phase.scheduler is None:  # which may change more than a rate
                     stack.enter_context(stage.step.captured.repeating())
             yield
-        if self._all_trained is None:
-            reached = [one.reached for one in self._stages.values() if one.descent is not None]
-            if None not in reached:
-                trained = [weight for weights in reached for weight in weights or ()]
-                self._all_trained = not warn_of_untrained(self.loss, trained)
+        self._untrained.after_updates()
 
     def _update(self, columns: Columns, layout: Layout) -> Tensor | None:
         """Return each row's squared TD error, if the loss writes it."""
@@ -213,6 +217,10 @@ class Learner:
                 self._reports[name].append(value)
         vars(self)["critic_updates"] = count + 1
         return priority
+
+    def _takes_slices(self) -> bool:
+        """`BatchNorm1d` would take the time dimension for its features."""
+        return not any(isinstance(layer, nn.BatchNorm1d) for layer in layers_of(self.loss))
 
     def _update_with_priorities(self, columns: Columns, layout: Layout) -> Tensor:
         if (priority := self._update(columns, layout)) is None:

@@ -29,6 +29,12 @@ class PPOLearner(Learner):
     The other arguments are those of `Learner` and `Phase`.
     """
 
+    _fixed = (
+        *Learner._fixed,
+        *("gamma", "gae_lambda", "clip_epsilon", "entropy_weight"),
+        *("actor_lr", "critic_lr", "betas", "eps", "max_grad_norm"),
+    )
+
     def __init__(
         self,
         actor: TensorDictModuleBase,

@@ -70,10 +70,10 @@ class Stage:
         for name, value in about.items():
             if isinstance(value, int | float):
                 value = loss.new_full((), value)
-            if isinstance(value, Tensor) and not value.ndim:
+            if isinstance(value, Tensor) and (not value.ndim or value is loss):
                 # A copy, since the value may be a weight that is about to move.
                 dtype = torch.promote_types(value.dtype, torch.float32)
-                results[name] = value.detach().to(dtype, copy=True)
+                results[name] = value.detach().to(dtype, copy=True).view(())
         if (priority := batch.get(key, None)) is not stored:
             results[PRIORITY] = priority.detach()
         self.reached = self.descent.minimize(loss)
@@ -128,7 +128,7 @@ def _loss_and_metrics(outcome: Outcome, name: str) -> tuple[Tensor, dict[str, An
         if not any(value is loss for value in about.values()):
             about = terms | about
     for key, term in terms.items():
-        if not isinstance(term, Tensor) or term.ndim:
+        if not isinstance(term, Tensor) or term.numel() != 1:
             found = f"has shape {list(term.shape)}" if torch.is_tensor(term) else f"is {term!r}"
             raise InputError(
                 f"{key} {found}, but a learner needs a scalar tensor. Use reduction='mean'."

@@ -30,6 +30,7 @@ def _limit_of(side: str) -> property:
 class TD3Learner(Learner):
     """Trains the networks of a `TD3Loss` in two phases: the critics, and after a delay the actor.
 
+    What the loss declares in its `phases` holds wherever an argument is left at its default.
     The rates, `tau`, `policy_delay`, `batch_size` and the gradient limits may be assigned to.
 
     Args:
@@ -100,32 +101,30 @@ class TD3Learner(Learner):
         if missing := {"actor", "critic"} - phases.keys():
             raise InputError(f"The loss has no phase named {missing.pop()!r}. Use Learner for it.")
 
-        sides = zip(
-            ("actor", "critic"),
-            (actor_lr, critic_lr),
-            (actor_max_grad_norm, critic_max_grad_norm),
-            (actor_weight_decay, critic_weight_decay),
-            optimizers or (None, None),
-            schedulers,
-            strict=True,
+        actor_optimizer, critic_optimizer = optimizers or (None, None)
+        phases["actor"] = _with(
+            phases["actor"],
+            every=checks.count("policy_delay", policy_delay, least=1),
+            lr=actor_lr,
+            max_grad_norm=actor_max_grad_norm or None,
+            weight_decay=actor_weight_decay,
+            optimizer=actor_optimizer,
+            scheduler=schedulers[0],
         )
-        for side, rate, limit, decay, optimizer, scheduler in sides:
-            phases[side] = _with(
-                phases[side] if optimizer is None else replace(phases[side], weights=None),
-                lr=rate,
-                betas=betas,
-                eps=eps,
-                max_grad_norm=limit,
-                weight_decay=decay,
-                decoupled_weight_decay=decoupled_weight_decay,
-                optimizer=optimizer,
-                scheduler=scheduler,
-            )
-        options: dict[str, Any] = {"lr": lr, "tau": tau, "batch_size": batch_size}
-        super().__init__(
-            loss, phases=phases.values(), autocast=autocast, compile=compile, **options
+        phases["critic"] = _with(
+            phases["critic"],
+            lr=critic_lr,
+            max_grad_norm=critic_max_grad_norm or None,
+            weight_decay=critic_weight_decay,
+            optimizer=critic_optimizer,
+            scheduler=schedulers[1],
         )
-        self.policy_delay = policy_delay
+        adam = {"betas": betas, "eps": eps, "decoupled_weight_decay": decoupled_weight_decay}
+        for name, phase in phases.items():
+            if name in ("actor", "critic") or phase.weights is not None:
+                phases[name] = _with(phase, **adam)
+        options: dict[str, Any] = {"tau": tau, "batch_size": batch_size, "autocast": autocast}
+        super().__init__(loss, phases=phases.values(), lr=lr, compile=compile, **options)
 
     @property
     def policy_delay(self) -> int:
@@ -137,5 +136,13 @@ class TD3Learner(Learner):
 
 
 def _with(phase: Phase, **options: Any) -> Phase:
-    """An option at its default leaves what the loss declared."""
-    return replace(phase, **{k: v for k, v in options.items() if v != getattr(Phase, k)})
+    """An option at its default leaves what the loss declared. Any other must agree with that."""
+    usual = vars(Phase("", every=2))
+    given = {name: value for name, value in options.items() if value not in (None, usual[name])}
+    for name, value in given.items():
+        if (declared := getattr(phase, name)) not in (usual[name], value):
+            raise InputError(
+                f"The loss declares {name}={declared!r} for its {phase.name} phase, but the "
+                f"learner is given {value!r}. Set it in one place."
+            )
+    return replace(phase, **given, **({"weights": None} if "optimizer" in given else {}))

@@ -1,54 +1,90 @@
 """Notices weights that look as if they were learning, but are not."""
 
 import warnings
-from collections.abc import Iterable
+from collections import Counter
+from operator import is_
 
 from tensordict import TensorDictParams
 from torch import Tensor, nn
 
 from modularl_td3.errors import InputError
+from modularl_td3.learners.stage import Stage
 from modularl_td3.objectives.functional import Functional, tensors_in
 
 
-def warn_of_untrained(loss: nn.Module, trained: Iterable[Tensor]) -> bool:
-    """Return whether there was any. An optimiser may hold views, so memory is what counts."""
-    memory = {id(weight.untyped_storage()) for weight in trained}
-    idle = [
-        name
-        for name, weight in loss.named_parameters()
-        if weight.requires_grad and id(weight.untyped_storage()) not in memory
-    ]
-    if idle:
-        others = f" or {len(idle) - 1} more" if len(idle) > 1 else ""
-        warnings.warn(
-            f"No phase trains the weight {idle[0]}{others}: no loss depends on it, or no optimiser "
-            "holds it. If that is meant, freeze it with requires_grad_(False).",
-            stacklevel=1,
-        )
-    return bool(idle)
+class UntrainedWeights:
+    """Warns once of each weight that no stage has reached, when all have run."""
+
+    def __init__(self, loss: nn.Module, stages: list[Stage]) -> None:
+        self._loss, self._stages = loss, [stage for stage in stages if stage.descent is not None]
+        self._trainable: list[Tensor] = []
+        self._checked = False
+        self._named: set[str] = set()
+
+    def before_updates(self) -> None:
+        trainable = [weight for weight in self._loss.parameters() if weight.requires_grad]
+        if len(trainable) != len(self._trainable) or not all(map(is_, trainable, self._trainable)):
+            self._trainable, self._checked = trainable, False
+            for stage in self._stages:
+                stage.reached = None
+
+    def after_updates(self) -> None:
+        if self._checked or any(stage.reached is None for stage in self._stages):
+            return
+        self._checked = True
+        trained: Counter[int] = Counter()  # bytes, since an optimiser may hold the rows of a stack
+        for weight in {weight for stage in self._stages for weight in stage.reached or ()}:
+            trained[id(weight.untyped_storage())] += weight.nbytes
+        idle = [
+            name
+            for name, weight in self._loss.named_parameters()
+            if weight.requires_grad and trained[id(weight.untyped_storage())] < weight.nbytes
+        ]
+        if idle := [name for name in idle if name not in self._named]:
+            self._named.update(idle)
+            others = f" or {len(idle) - 1} more" if len(idle) > 1 else ""
+            warnings.warn(
+                f"No phase trains the weight {idle[0]}{others}, or not all of it: no loss depends "
+                "on it, or no optimiser holds it. If that is meant, use requires_grad_(False).",
+                stacklevel=1,
+            )
 
 
 class BorrowedNetworks:
-    """The networks of one of TorchRL's losses, which trains the weights that they had at first."""
+    """The networks of one of TorchRL's losses, which trains the weights that they had at first.
+
+    Of a critic that it has made several of, it trains copies, so freezing that has no effect.
+    """
 
     def __init__(self, loss: nn.Module) -> None:
-        self._held: list[tuple[str, Functional, TensorDictParams, list]] = []
+        self._networks: list[tuple[str, Functional, TensorDictParams, dict]] = []
+        self._copied: list[tuple[str, Tensor, bool]] = []
         for name, params in loss.named_children():
-            network = vars(loss).get(name.removesuffix("_params"))
+            name, network = (
+                name.removesuffix("_params"),
+                vars(loss).get(name.removesuffix("_params")),
+            )
             if isinstance(params, TensorDictParams) and isinstance(network, nn.Module):
                 borrowed, held = Functional(network), tensors_in(params)
-                keys = [key for key, own in borrowed.tensors().items() if own is held.get(key)]
-                weights = [key for key in keys if isinstance(held[key], nn.Parameter)]
-                self._held.append((name.removesuffix("_params"), borrowed, params, weights))
+                own = {k: t for k, t in borrowed.tensors().items() if isinstance(t, nn.Parameter)}
+                copied = {key: t for key, t in own.items() if t is not held.get(key)}
+                self._networks.append((name, borrowed, params, dict.fromkeys(own) | copied))
+                self._copied += [(name, weight, weight.requires_grad) for weight in copied.values()]
 
-    def follow_networks(self) -> bool:
-        for name, borrowed, params, keys in self._held:
+    def follow_networks(self) -> None:
+        for name, borrowed, params, weights in self._networks:
             if borrowed.refresh():
                 own, held = borrowed.tensors(), tensors_in(params)
-                for key in (key for key in keys if own.get(key) is not held[key]):
-                    borrowed.forget()
-                    raise InputError(
-                        f"The weight {key} of {name} was replaced, and the loss would go on "
-                        "training the old one. Copy values into it in place, or build a new loss."
-                    )
-        return False
+                for key, copied in weights.items():
+                    if own.get(key) is not (held[key] if copied is None else copied):
+                        borrowed.forget()
+                        raise InputError(
+                            f"The weight {key} of {name} was replaced, and the loss would go on "
+                            f"training the old one. Change loss.{name}_params in place instead."
+                        )
+        for name, weight, learned in self._copied:
+            if weight.requires_grad != learned:
+                raise InputError(
+                    f"A weight of {name} was frozen or thawed, but the loss trains copies of it. "
+                    f"Undo that, and call requires_grad_ on loss.{name}_params."
+                )

@@ -80,6 +80,7 @@ class NetworkHolder(BootstrappingLoss):
         self._hold(
             "qvalue_network", self._critics.networks[0], self._critics.gather(), delay_qvalue
         )
+        self._targets = target_names(self)
         self._tie()
 
         device = loss_device(self)
@@ -158,7 +159,7 @@ class NetworkHolder(BootstrappingLoss):
         for network in self.actor_network, *self._critics.networks:
             network.reset_parameters_recursive()
         params = dict(self.named_children())
-        for name in target_names(self):
+        for name in self._targets:
             params[name].data.update_(params[name.removeprefix("target_")].data)
 
     def set_keys(self, **changed: NestedKey) -> None:

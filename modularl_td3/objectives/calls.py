@@ -2,8 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from functools import partial, wraps
 from typing import Any, TypeVar
 
@@ -11,6 +11,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import dispatch
 from torch import Tensor
+from torchrl.envs.utils import exploration_type, set_exploration_type
 
 from modularl_td3.objectives.base import NetworkHolder
 from modularl_td3.objectives.compiled import CompiledMethod
@@ -33,6 +34,7 @@ class Call:
     critics: Weights
     shared: SharedResults
     recurrent: bool
+    metadata: dict[str, Tensor] = field(default_factory=dict)  # of both losses, after `forward`
 
 
 def within_a_call(method: Method) -> Method:
@@ -72,7 +74,8 @@ class CalledLoss(NetworkHolder):
         # The critics go first: their statistics must not change under the actor's graph.
         loss_qvalue, about_critics = self.value_loss(tensordict)
         loss_actor, about_actor = self.actor_loss(tensordict)
-        out = {"loss_actor": loss_actor, "loss_qvalue": loss_qvalue, **about_critics, **about_actor}
+        self._call.metadata = about_critics | about_actor
+        out = {"loss_actor": loss_actor, "loss_qvalue": loss_qvalue, **self._call.metadata}
         return TensorDict({key: out[key] for key in self.out_keys_source})
 
     def phases(self) -> list[Phase]:
@@ -86,6 +89,9 @@ class CalledLoss(NetworkHolder):
             Phase("actor", self._actor_phase, actor, every=2, moves_targets=True),
         ]
 
+    def follow_networks(self) -> bool:
+        return self._call is None and super().follow_networks()  # in a call they hold aliases
+
     @contextmanager
     def updating(self) -> Iterator[None]:
         """Surround a learner's step, so that it is one call and moves no frozen weight."""
@@ -98,6 +104,10 @@ class CalledLoss(NetworkHolder):
 
     def _critic_phase(self, batch: TensorDictBase) -> Result:
         loss, about = self._minimised(batch, self.value_loss, leaving_out="loss_actor")
+        if (errors := about.get("td_error")) is not None:  # which a subclass may have changed
+            batch.set(
+                self.tensor_keys.priority, errors.amax(0) if self.td_error_per_critic else errors
+            )
         means = {"q_value": "pred_value", "target_value": "target_value"}
         shown = {name: about[key].mean() for name, key in means.items() if key in about}
         return loss, about | {"loss_qvalue": loss} | shown
@@ -110,9 +120,12 @@ class CalledLoss(NetworkHolder):
         """A subclass's own `forward` may add to either loss, so it takes the methods' place."""
         if inspect.unwrap(type(self).forward) is inspect.unwrap(CalledLoss.forward):
             return method(batch)
-        about = dict(self(batch).exclude(leaving_out).items())
-        terms = [value for name, value in about.items() if name.startswith("loss")]
-        return torch.stack(terms).sum(), about
+        outputs = dict(self(batch).items())
+        losses = {name: value for name, value in outputs.items() if name.startswith("loss")}
+        other = losses.pop(leaving_out, None)
+        totals = [loss - other for loss in losses.values() if _depends_on(loss, other)]
+        outputs.pop(leaving_out, None)
+        return torch.stack(totals[:1] or [*losses.values()]).sum(), self._call.metadata | outputs
 
     def _phase_weights(self, side: str) -> list[Tensor]:
         modules = [module for name, module in self.named_children() if not name.endswith(NETWORKS)]
@@ -129,7 +142,10 @@ class CalledLoss(NetworkHolder):
         shared = [] if critics.stacked else shared_layers([self.actor_network, *critics.networks])
         recurrent = recurrent_layers([*self._actor.layers, *critics.layers])
         learning = critics.learning(self.qvalue_network_params, may_batch=not self.deactivate_vmap)
-        with learning as weights, unrolling(recurrent):
+        acting: AbstractContextManager = nullcontext()
+        if exploration_type() != self.deterministic_sampling_mode:  # as in TorchRL's losses
+            acting = set_exploration_type(self.deterministic_sampling_mode)
+        with learning as weights, unrolling(recurrent), acting:
             self.__dict__["_call"] = Call(weights, SharedResults(shared), bool(recurrent))
             try:
                 yield
@@ -154,3 +170,10 @@ class CalledLoss(NetworkHolder):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_compiled": {}}
+
+
+def _depends_on(total: Tensor, term: Tensor | None) -> bool:
+    """Whether one loss has another in it, as a sum that is kept for a log does."""
+    if term is None or not (total.requires_grad and term.requires_grad):
+        return False
+    return torch.autograd.grad(total, term, retain_graph=True, allow_unused=True)[0] is not None

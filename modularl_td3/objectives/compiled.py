@@ -21,7 +21,7 @@ from modularl_td3.objectives.batch_step import BatchStep
 from modularl_td3.replay.layout import Layout
 
 Method = Callable[[TensorDictBase], Any]
-LOSS = "loss"  # the name of the first of (loss, metadata)
+LOSS = "the loss"  # names the first of (loss, metadata)
 
 
 class CompiledMethod:

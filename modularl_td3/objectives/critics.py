@@ -160,7 +160,8 @@ class Critics:
 
     def looped(self, weights: Weights, inputs: TensorDictBase, key: NestedKey) -> Tensor:
         """Return the critics' outputs, as [critics, ...], running one after the other."""
-        parts = zip(self.members, weights.each, strict=True)
+        members = self.members[:1] * len(self.members) if self._copied else self.members
+        parts = zip(members, weights.each, strict=True)
         return torch.stack([_output(member, own, inputs, key) for member, own in parts])
 
     def batched(

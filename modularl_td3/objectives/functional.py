@@ -16,6 +16,8 @@ from modularl_td3.columns import Columns, Key, flat
 from modularl_td3.errors import InputError
 from modularl_td3.internals.layers import WEIGHT_CACHES, registries
 
+LONG_LIST = 100  # a longer one is data or a log, and no setting
+
 Slots = dict[Key, tuple[dict[str, Any], str]]  # where each tensor is registered, and as what
 
 
@@ -28,7 +30,7 @@ class Functional:
         "_buffers",
         "_caches",
         "_dicts",
-        "_empty",
+        "_empty", "_lists",
         "_seen",
     )
 
@@ -98,7 +100,9 @@ class Functional:
         named = list(self.network.named_modules(remove_duplicate=False))
         self.layers = list(dict.fromkeys(layer for _, layer in named))
         self._keeps_tensordicts = any(isinstance(layer, TensorDictParams) for layer in self.layers)
-        self._slots: Slots = {}
+        self._slots: LONG_LIST = 100  # a longer one is data or a log, and no setting
+
+Slots = {}
         self._buffers = []
         for path, layer in named:
             parameters, buffers = registries(layer)
@@ -108,13 +112,16 @@ class Functional:
             self._buffers += [(buffers, name) for name, t in buffers.items() if t is not None]
         attributes = [vars(layer) for layer in self.layers]
         self._caches = [(own, name) for own in attributes for name in WEIGHT_CACHES if name in own]
-        inner = [value for own in attributes for value in own.values() if isinstance(value, dict)]
+        held = [value for own in attributes for value in own.values()]
+        inner = [value for value in held if isinstance(value, dict)]
+        inner += [vars(value) for value in held if _is_plain_object(value)]
         self._dicts = attributes + [entries for entries in inner if entries]
         self._empty = [entries for entries in inner if not entries]  # most are, and quicker so
+        self._lists = [value for value in held if isinstance(value, list) and len(value) < LONG_LIST]
         self._seen = self._contents()
 
     def _contents(self) -> list[Any]:
-        return list(chain.from_iterable(map(dict.values, self._dicts)))
+        return list(chain(*map(dict.values, self._dicts), *self._lists))
 
 
 def tensors_of(network: nn.Module) -> Columns:
@@ -144,6 +151,13 @@ def as_params(tensors: Columns, *batch_size: int) -> TensorDictParams:
     params = _Params(TensorDict(tensors, batch_size), no_convert="skip")
     params.no_convert = True
     return params
+
+
+def share_when_copied(loss: nn.Module, memo: dict) -> None:
+    """Make a deep copy of any loss keep its parameters and its networks' in the same tensors."""
+    for params in loss.children():
+        if type(params) is TensorDictParams and id(params) not in memo:
+            memo[id(params)] = _Params.__deepcopy__(params, memo)
 
 
 def install(network: nn.Module, tensors: Columns) -> TensorDictBase:
@@ -183,6 +197,10 @@ def evaluating(layers: Iterable[nn.Module]) -> Iterator[None]:
     finally:
         for layer in training:
             _set_mode(layer, True)
+
+
+def _is_plain_object(value: object) -> bool:
+    return type(getattr(value, "__dict__", None)) is dict and not callable(value)
 
 
 def _set_mode(layer: nn.Module, training: bool) -> None:

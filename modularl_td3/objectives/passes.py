@@ -45,8 +45,8 @@ class ActorCriticLoss(CalledLoss):
             return self._actor(tensors, state)
 
     def smooth_action(self, pair: TensorDictBase) -> TensorDictBase:
-        """Add the target noise to a pair's action, within the bounds."""
-        pair, key = self.target_noise(pair), self.tensor_keys.action
+        """Return the pair with the target noise on its action, within the bounds."""
+        pair, key = self.target_noise(pair.copy()), self.tensor_keys.action
         if isinstance(self.target_noise, TargetNoise):  # it has clamped already
             return pair
         return pair.set(key, pair[key].clamp(self.min_action, self.max_action))
@@ -78,6 +78,7 @@ class ActorCriticLoss(CalledLoss):
         self, batch: TensorDictBase, losses: Tensor, q: Tensor, target: Tensor, **metadata: Tensor
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Return what `value_loss` does, from each row's loss, and write the priorities."""
+        _require_one_for_each_row(losses, q)
         q = q.detach()
         errors = (q - target).square()
         priority = errors.amax(0)
@@ -95,6 +96,7 @@ class ActorCriticLoss(CalledLoss):
         **metadata: Tensor,
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Return what `actor_loss` does, from each row's loss."""
+        _require_one_for_each_row(losses, q)
         low, high, action = self.min_action, self.max_action, pair[self.tensor_keys.action].detach()
         saturated = (2 * action - (high + low)).abs() >= SATURATED * (high - low)
         metadata["state_action_value_actor"] = q.detach()
@@ -124,7 +126,7 @@ class ActorCriticLoss(CalledLoss):
     @contextmanager
     def _target(self, name: str, layers: list[nn.Module]) -> Iterator[Columns]:
         """Yield the target's tensors, or the online ones of a network that has no target."""
-        delayed = self.delay_actor if name == "actor_network_params" else self.delay_qvalue
+        delayed = f"target_{name}" in self._targets
         tensors = tensors_in(getattr(self, f"target_{name}" if delayed else name))
         weights = "target" if delayed else "online"
         with evaluating(layers), self._call.shared.reusing(weights=weights, side="frozen"):
@@ -138,3 +140,11 @@ class ActorCriticLoss(CalledLoss):
                 "Name its output with loss.set_keys(action=...)."
             )
         return self._observed()
+
+
+def _require_one_for_each_row(losses: Tensor, q: Tensor) -> None:
+    if losses.shape != q.shape[1:]:
+        raise InputError(
+            f"The losses have shape {list(losses.shape)}, but the values {list(q.shape)} call for "
+            f"{list(q.shape[1:])}. Sum over the critics, and over an action's dimensions."
+        )

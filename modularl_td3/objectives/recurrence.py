@@ -5,7 +5,7 @@ compiler can enter. Here each step takes the carried state or, at such a start, 
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torchrl.modules import GRUModule, LSTMModule
+from torchrl.modules import GRUModule, LSTMModule, set_recurrent_mode
 
 State = tuple[Tensor, ...]  # h, and for an LSTM c
 
@@ -24,13 +24,15 @@ def recurrent_layers(layers: Iterable[nn.Module]) -> list[nn.Module]:
 
 @contextmanager
 def unrolling(layers: list[nn.Module]) -> Iterator[None]:
-    """Give `recurrent_layers` the traceable `forward`, unless theirs is not TorchRL's."""
+    """Make `recurrent_layers` run along time, and traceably unless they have their own `forward`."""
     known = (GRUModule.forward, LSTMModule.forward)
+    mode = set_recurrent_mode(True) if layers else nullcontext()
     layers = [one for one in layers if type(one).forward in known and "forward" not in vars(one)]
     for layer in layers:
         vars(layer)["forward"] = partial(_forward, layer)
     try:
-        yield
+        with mode:
+            yield
     finally:
         for layer in layers:
             del vars(layer)["forward"]

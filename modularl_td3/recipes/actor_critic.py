@@ -91,9 +91,10 @@ class ActorCriticRecipe(td3.OffPolicyRecipe, section="Actor and critics"):
 
         if self.bf16 and not self.device.startswith("cuda"):
             raise td3.InputError(f"bf16 is for CUDA, but device is '{self.device}'. Leave it out.")
+        rates = {"actor_lr": self.actor_lr, "critic_lr": self.critic_lr}
         return {
-            "actor_lr": self.learning_rate(self.actor_lr),
-            "critic_lr": self.learning_rate(self.critic_lr),
+            "lr": self.learning_rate(),
+            **{name: self.learning_rate(rate) for name, rate in rates.items() if rate is not None},
             "betas": self.adam_betas,
             "eps": self.adam_eps,
             "tau": self.tau,

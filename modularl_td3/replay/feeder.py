@@ -62,7 +62,14 @@ class Feeder:
         return partial(Feeder, compile=self._compile), ()
 
     def run(
-        self, buffer: ReplayBuffer, update: Update, *, times: int, batch_size: int, weight_key: Key
+        self,
+        buffer: ReplayBuffer,
+        update: Update,
+        *,
+        times: int,
+        batch_size: int,
+        weight_key: Key,
+        part_slices: bool = True,
     ) -> None:
         if not len(buffer):
             raise InputError("The replay buffer is empty. Extend it before learning from it.")
@@ -75,7 +82,7 @@ class Feeder:
         rows = plain_rows(buffer)
         if not rows:
             for _ in range(times):
-                _through_the_buffer(buffer, update, batch_size, weight_key)
+                _through_the_buffer(buffer, update, batch_size, weight_key, part_slices)
             return
         stored = Layout.of(stored_rows(buffer.storage))
         layout = Layout((batch_size, *stored.batch_size[1:]), stored.groups, stored.names)
@@ -148,14 +155,17 @@ def _uniformly(
             update(dict(zip(rows, batch, strict=True)), layout)
 
 
-def _through_the_buffer(buffer: ReplayBuffer, update: Update, size: int, weight_key: Key) -> None:
+def _through_the_buffer(
+    buffer: ReplayBuffer, update: Update, size: int, weight_key: Key, part_slices: bool
+) -> None:
     batch, about = buffer.sample(size, return_info=True)
     if not isinstance(batch, TensorDictBase) or not batch.ndim:
         raise InputError(
             f"The buffer gave a {type(batch).__name__} of shape {getattr(batch, 'shape', None)}, "
             "but the learner needs a TensorDict with a batch_size. Extend the buffer with those."
         )
-    batch = _as_slices(batch, buffer.sampler)
+    if part_slices:
+        batch = _as_slices(batch, buffer.sampler)
     columns = flat(batch)
     if "priority_weight" in about:
         columns[weight_key] = _spread(about["priority_weight"], batch.batch_size)

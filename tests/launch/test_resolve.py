@@ -62,6 +62,14 @@ def test_nothing_is_silently_dropped(given, message):
         resolve({"env": "Pendulum-v1"} | given)
 
 
+def test_a_rate_that_a_recipe_sets_for_one_side_outlasts_the_preset():
+    class Careful(RECIPES["td3"]):
+        actor_lr = 1e-5
+
+    recipe = resolve({"env": "Pendulum-v1", "recipe": Careful})
+    assert (recipe.actor_lr, recipe.critic_lr, recipe.lr) == (1e-5, None, 1e-3)
+
+
 def test_the_manual_names_every_setting():
     manual = (ROOT / "docs" / "settings.md").read_text()
     names = {name for recipe in RECIPES.values() for name in settings_of(recipe)}

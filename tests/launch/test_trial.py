@@ -190,6 +190,18 @@ def test_the_trial_leaves_no_trace_in_the_run(recipe, settings, tmp_path):
     assert_same_run(tmp_path / "tried", tmp_path / "plain")
 
 
+def test_the_trial_leaves_a_users_own_module_as_it_was(tmp_path):
+    pretrained = nn.Linear(3, 1)
+    before = pretrained.weight.detach().clone()
+
+    def actor(architecture):
+        return TensorDictModule(nn.Sequential(pretrained, nn.Tanh()), ["observation"], ["action"])
+
+    with pytest.warns(UserWarning):
+        td3.train("Pendulum-v1", **TINY_REPLAY, actor=actor, steps=20, out=tmp_path)
+    assert torch.equal(pretrained.weight, before)
+
+
 def test_a_privileged_critic_observes_more_than_the_policy(train):
     run = train(two_entries, **OWN, actor_keys=["seen"])
     assert run.policy.in_keys == ["seen"]

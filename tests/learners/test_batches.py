@@ -15,7 +15,7 @@ from torchrl.objectives import ValueEstimators
 from modularl_td3 import NStep, PrioritizedSampler, TD3Learner, TD3Loss
 from tests.learners.test_td3 import CLOSE, is_compiled, make_learner, update_alike
 from tests.objectives.parts import Constant, make_loss
-from tests.reference_td3 import Critic, make_batch
+from tests.reference_td3 import Actor, Critic, make_batch
 
 pytestmark = pytest.mark.filterwarnings("error:.*(eagerly|No phase)")
 
@@ -60,6 +60,12 @@ def test_a_lambda_return_runs_along_each_sequence(feed):
     metrics = FEEDS[feed](TD3Learner(loss, batch_size=20, compile=False))
     assert metrics["target_value"] == pytest.approx((1.9375 + 1.875 + 1.75 + 1.5 + 1) / 5)
     assert set(shapes) == {(20 if feed.startswith("rows") else 4, 5, 1)}
+
+
+def test_slices_stay_end_to_end_for_batch_norm():
+    norm = nn.BatchNorm1d(16)
+    make_learner(Actor(norm), [Critic()], batch_size=20).learn(slices(slice_len=5), 2)
+    assert norm.num_batches_tracked == 1
 
 
 class GRUActor(nn.Module):

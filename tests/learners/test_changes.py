@@ -2,6 +2,8 @@
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from modularl_td3 import InputError, TD3Learner, TD3Loss
+from modularl_td3 import InputError, Learner, Phase, TD3Learner, TD3Loss
 from modularl_td3.capture import captured
 from tests.learners.test_td3 import CLOSE, is_compiled, make_learner, update_alike
 from tests.objectives.parts import Constant, make_loss, outcomes
@@ -146,7 +148,7 @@ def test_freezing_the_losss_own_parameters_or_a_copied_critic_freezes_every_crit
     assert not any(weight.requires_grad for weight in listed.qvalue_network.parameters())
 
 
-def replace_layer(network):
+def new_layer(network):
     network.net[2] = nn.Linear(16, network.net[2].out_features)
 
 
@@ -155,16 +157,16 @@ def assign_state(network):
 
 
 @both_modes
-@pytest.mark.parametrize("replace", [replace_layer, assign_state])
+@pytest.mark.parametrize("change", [new_layer, assign_state])
 @pytest.mark.parametrize("which", [0, 2], ids=["actor", "second critic"])
-def test_a_new_layer_is_the_one_that_trains(which, replace, compile):
+def test_a_new_layer_is_the_one_that_trains(which, change, compile):
     actor, critics = make_networks()
     learner, network = (
         make_learner(actor, critics, lr=1e-3, compile=compile),
         [actor, *critics][which],
     )
     update_alike(learner, times=2)
-    replace(network)
+    change(network)
     new = network.net[2].bias.detach().clone()
     update_alike(learner, times=2)
     assert 1e-5 < (network.net[2].bias - new).abs().max() < 1e-2
@@ -280,3 +282,97 @@ def test_two_learners_in_two_threads_do_as_one_after_the_other():
     with ThreadPoolExecutor(2) as pool:
         assert_close(list(pool.map(train, quiet_learners())), expected, atol=0, rtol=0)
     assert nn.Module.__call__ is call
+
+
+class WithTotal(TD3Loss):
+    def value_loss(self, batch):
+        loss, about = super().value_loss(batch)
+        return loss, about | {"td_error": torch.full((1,), 49.0), "bc": torch.tensor(3.0)}
+
+    def forward(self, batch):
+        losses = super().forward(batch)
+        return losses.set("loss", losses["loss_actor"] + losses["loss_qvalue"])
+
+
+def test_a_total_is_not_counted_twice_and_a_subclass_keeps_its_metrics_and_priorities():
+    critic, batch = Constant(0), outcomes([1], [True])
+    sgd = torch.optim.SGD(critic.parameters(), lr=0.1)
+    learner = TD3Learner(make_loss([critic], kind=WithTotal), optimizers=(None, sgd), compile=False)
+    assert learner.update(batch)["bc"] == 3
+    assert (critic.value.item(), batch["td_error"].item()) == pytest.approx((0.2, 49))
+
+
+class Declaring(WithHead):
+    def phases(self):
+        critic, actor = super().phases()
+        head = Phase("head", lambda _: self.head.bias.sum(), [self.head.bias])
+        return [
+            replace(critic, lr=0.25, weights=self.critic_parameters),
+            replace(actor, every=3),
+            head,
+        ]
+
+
+def test_what_a_loss_declares_holds_and_the_learners_arguments_fill_in_the_rest():
+    loss = make_loss([critic := Constant(0)], kind=Declaring)
+    loss.head.weight.requires_grad_(False)
+    learner, bias = TD3Learner(loss, lr=0.5, eps=1, compile=False), loss.head.bias.clone()
+    learner.update(outcomes([1], [True]))
+    assert critic.value.item() == pytest.approx(0.25 * 2 / (2 + 1))
+    assert_close(loss.head.bias, bias - 0.5 / (1 + 1))
+    assert learner.policy_delay == 3
+    with pytest.raises(InputError, match="declares lr=0.25 for its critic phase"):
+        TD3Learner(loss, critic_lr=0.1)
+
+
+@both_modes
+@pytest.mark.filterwarnings("error::UserWarning", "ignore:.*compiler")
+def test_a_phase_may_list_only_the_weights_that_are_not_frozen(compile):
+    actor, critics = make_networks()
+    reference, loss = ReferenceTD3(actor, critics, lr=1e-2), make_loss(critics, actor)
+    phases = [
+        Phase("critic", loss.value_loss, loss.critic_parameters),
+        Phase("actor", loss.actor_loss, loss.actor_parameters, every=2, moves_targets=True),
+    ]
+    learner = Learner(loss, phases=phases, lr=1e-2, compile=compile)
+    for learns in True, False, True:
+        for network in actor, *critics, reference.actor, *reference.critics:
+            network.net[0].requires_grad_(learns)
+        update_alike(learner, reference, times=2)
+    reference.assert_matches(loss, **CLOSE)
+
+
+def test_a_critic_or_a_thawed_layer_that_the_optimiser_lacks_is_warned_of():
+    actor, critics = make_networks()
+    actor.net[0].requires_grad_(False)
+    weights = actor.net[2].parameters(), critics[0].parameters()
+    learner = make_learner(actor, critics, optimizers=[torch.optim.Adam(own) for own in weights])
+    with pytest.warns(UserWarning, match="No phase trains the weight qvalue_network_params"):
+        update_alike(learner, times=2)
+    actor.requires_grad_(True)
+    with pytest.warns(UserWarning, match="No phase trains the weight actor_network_params"):
+        update_alike(learner, times=2)
+
+
+class Scaled(Constant):
+    def __init__(self):
+        super().__init__(1)
+        self.factors, self.options = [1], SimpleNamespace(factor=1)
+
+    def forward(self, *inputs):
+        return super().forward(*inputs) * self.factors[0] * self.options.factor
+
+
+def test_a_list_or_an_object_of_one_critic_counts_and_a_copied_critic_speaks_for_all():
+    def values(loss):
+        return loss.q_values(make_batch(1)).flatten().tolist()
+
+    critic = Scaled()
+    loss = make_loss([Scaled(), critic, Scaled()])
+    critic.factors[0] = 2
+    assert values(loss) == [1, 2, 1]
+    critic.factors[0], critic.options.factor = 1, 3
+    assert values(loss) == [1, 3, 1]
+    copied = TD3Loss(loss.actor_network, copy.deepcopy(loss.qvalue_network), bounds=(0, 1))
+    copied.qvalue_network.module.factors[0] = 5
+    assert values(copied) == [5, 5]

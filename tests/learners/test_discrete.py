@@ -4,6 +4,7 @@ import pytest
 import torch
 from tensordict import TensorDict
 
+from modularl_td3 import InputError
 from modularl_td3.launch.assembly import assembled
 from modularl_td3.launch.resolve import resolve
 
@@ -53,6 +54,12 @@ def test_dqn_ignores_what_follows_a_terminal_state():
     batch["next", "observation"] = torch.tensor([[torch.nan] * 4, [0.0] * 4])
     constant_learner("dqn", 10).update(batch)
     assert batch["td_error"].tolist() == [81, 0]
+
+
+@pytest.mark.parametrize(("recipe", "name"), [("dqn", "gamma"), ("ppo-transformer", "actor_lr")])
+def test_an_assignment_that_would_do_nothing_is_refused(recipe, name):
+    with pytest.raises(InputError, match=f"{name} cannot be changed"):
+        setattr(constant_learner(recipe, 0), name, 0.5)
 
 
 def test_dqns_target_passes_leave_the_statistics_alone():

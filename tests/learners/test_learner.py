@@ -134,6 +134,23 @@ def test_a_layer_that_torchrls_loss_would_not_train_is_named():
             learner.update(make_batch())
 
 
+def test_freezing_a_critic_that_torchrls_loss_has_copied_is_named():
+    learner = Learner(LOSSES["SAC"](), compile=False)
+    learner.loss.qvalue_network.requires_grad_(False)
+    with pytest.raises(InputError, match="trains copies of it"):
+        learner.update(make_batch())
+
+
+@pytest.mark.parametrize("name", ["DDPG", "SAC"])
+def test_a_copy_of_a_learner_trains_its_own_networks(name):
+    learner = Learner(LOSSES[name](), compile=False)
+    twin, before = copy.deepcopy(learner), copy.deepcopy(learner.loss.actor_network.state_dict())
+    update_alike(twin, times=2)
+    assert_close(learner.loss.actor_network.state_dict(), before)
+    update_alike(learner, times=2)
+    assert_close(twin.loss.actor_network.state_dict(), learner.loss.actor_network.state_dict())
+
+
 def one_phase(objective=lambda batch: batch["action"].sum(), **options):
     point = Point()
     options = {"name": "x", "weights": [point.x]} | options

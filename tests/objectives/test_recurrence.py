@@ -70,6 +70,14 @@ def test_nothing_of_one_episode_reaches_the_targets_of_the_next(kind):
     assert not torch.allclose(whole["next_state_value"][:, 4:], last)
 
 
+def test_a_pass_is_recurrent_outside_the_losses_too():
+    loss = recurrent_loss(GRUModule)
+    batch = slices(loss.actor_network[0])
+    with set_recurrent_mode(True):
+        expected = loss.actor_network(batch.clone())["action"]
+    assert_close(loss.act(batch)["action"], expected)
+
+
 @pytest.mark.compiles
 @both_kinds
 def test_recurrent_networks_compile(kind):

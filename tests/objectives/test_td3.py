@@ -192,6 +192,14 @@ def test_saturated_actions_are_within_a_hundredth_of_the_half_range():
     assert loss.actor_loss(batch)[1]["saturated_actions"] == 0.75
 
 
+def test_a_pass_leaves_its_pair_alone_and_a_broadcast_objective_is_named():
+    loss, batch = make_loss([Critic()]), make_batch()
+    assert not torch.equal(loss.smooth_action(batch)["action"], batch["action"])
+    loss.actor_objective = lambda q, pair, batch: pair["action"][:, :1] - q[0]
+    with pytest.raises(InputError, match=r"losses have shape \[12, 12\]"):
+        loss.actor_loss(batch)
+
+
 def test_the_batch_gains_only_its_priorities():
     batch = make_batch()
     before = batch.clone()
