@@ -115,7 +115,9 @@ class Captured:
 
     def _capture(self, arguments: tuple[Value, ...]) -> Any:
         before = Guard(self.watch, self._logs)
-        if any(tensor.is_meta for tensor in (*_flatten(arguments), *before.tensors)):
+        # A module may keep a template of its layers there, as TorchRL's multi-agent ones do.
+        on_meta = [tensor.is_meta for tensor in _flatten(arguments) or before.tensors]
+        if on_meta and all(on_meta):
             return self.step(*arguments)
         refusal = None
         try:
@@ -135,7 +137,9 @@ class Captured:
         self._logs |= logs
         changes = [path for path in after.changes(before) if not _within(path, logs)]
         obstacle = rehearsal.obstacle
-        if changes and self._unsettled:
+        if any(map(rehearsal.wrote, _flatten(arguments))):
+            obstacle = "it changes the memory of one of its arguments (pass a copy)"
+        elif changes and self._unsettled:
             obstacle = _changing(changes[0])
         elif len(self._variants) >= MOST_VARIANTS:
             obstacle = self._too_many_variants()
@@ -160,6 +164,8 @@ class Captured:
             )
             if changes := Guard(self.watch, self._logs | self._idle_optimizers).changes(before):
                 obstacle = _changing(changes[0])
+            elif not all(map(rehearsal.drew_from, _generators(traced))):
+                obstacle = "it makes a new random generator on every call (make it beforehand)"
         except Exception as error:  # the rehearsal ran, so the fault lies with tracing
             obstacle = f"tracing it failed ({summary(error)})"
         if obstacle is not None:
@@ -171,10 +177,9 @@ class Captured:
     def _add_variant(
         self, guard: Guard, traced: Trace, arguments: tuple[Value, ...], result: Value | None
     ) -> "_Structured":
-        generators = traced.graph.graph.find_nodes(op="get_attr")
         graph = (
             traced.graph.code,
-            [id(getattr(traced.graph, node.target)) for node in generators],
+            list(map(id, _generators(traced))),
             traced.used,
             tuple(map(_signature, arguments)),
             list(result) if isinstance(result, dict) else None,
@@ -205,6 +210,11 @@ class Captured:
     def _give_up(self, obstacle: str) -> None:
         self.enabled = False
         warnings.warn(f"The {self.name} runs eagerly, which is slower: {obstacle}.", stacklevel=4)
+
+
+def _generators(traced: Trace) -> list[Any]:
+    nodes = traced.graph.graph.find_nodes(op="get_attr")
+    return [getattr(traced.graph, node.target) for node in nodes]
 
 
 def _changing(path: str) -> str:

@@ -17,7 +17,14 @@ from modularl_td3.capture.threads import InThisThread
 from modularl_td3.internals import pytorch
 from modularl_td3.internals.pytorch import storage_id, tensors
 
-UNDISPATCHED_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__}
+UNDISPATCHED_READS = {
+    *(Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__),
+    *(Tensor.__float__, Tensor.__int__, Tensor.__index__),
+}
+CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
+SPLITS = {torch.tensor_split, Tensor.tensor_split}
+BRANCH_FIX = "use torch.where in place of a branch or a boolean index"
+RESEEDING = "it sets the state of a random generator, as checkpointing or seeding does"
 PLUMBING = tuple(f"{Path(f).parent}{os.sep}" for f in (torch.__file__, pytorch.__file__, __file__))
 
 
@@ -30,9 +37,13 @@ class Recording:
         self._overwritten: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
         self._streams: dict[torch.Generator, Tensor] = {}
         self._left_at: dict[torch.Generator, Tensor] = {}  # their states after our last draw
+        self._passed = [torch.default_generator.get_state()]  # the states before each draw
 
     def wrote(self, tensor: Tensor) -> bool:
         return storage_id(tensor) in self._overwritten
+
+    def drew_from(self, generator: torch.Generator) -> bool:
+        return generator in self._left_at
 
     def undo(self) -> None:
         """Put values and random streams back. May be called again after another such step."""
@@ -46,16 +57,22 @@ class Recording:
         """Never rewind past another thread's draw: it would get the same numbers again."""
         for generator, left_at in self._left_at.items():
             with pytorch.unintercepted():
-                if not torch.equal(generator.get_state(), left_at):
+                if torch.equal(state := generator.get_state(), left_at):
+                    continue
+                if any(torch.equal(state, passed) for passed in self._passed) or _is_fresh(
+                    generator
+                ):
+                    self.obstacle = self.obstacle or RESEEDING  # a thread only ever goes on
+                else:
                     self._streams.pop(generator, None)
 
-    def note_host_read(self) -> None:
+    def note_host_read(self, fix: str = BRANCH_FIX) -> None:
         if self.obstacle is None:
             stack = traceback.extract_stack()
             frame = next(f for f in reversed(stack) if not f.filename.startswith(PLUMBING))
             self.obstacle = (
                 f"it depends on a tensor's values in Python at {frame.filename}:{frame.lineno} "
-                "(use torch.where in place of a branch or a boolean index)"
+                f"({fix})"
             )
 
     def run(self, operation: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -82,9 +99,12 @@ class Recording:
 
     def _keep_streams(self, given: torch.Generator | None) -> None:
         self.spare_shared_streams()
+        if not self._left_at and _is_fresh(torch.default_generator, since=self._passed[0]):
+            self.obstacle = self.obstacle or RESEEDING
         for generator in (given, torch.default_generator, *torch.cuda.default_generators):
             if generator is not None and generator not in self._left_at:
                 self._streams[generator] = self._left_at[generator] = generator.get_state()
+        self._passed += self._left_at.values()
 
 
 @contextmanager
@@ -125,7 +145,10 @@ class _Functions(TorchFunctionMode):
         self._recording = recording
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in UNDISPATCHED_READS:
+        given = [*args, *(kwargs or {}).values()]
+        if func in CONSTRUCTORS and tensors([one for one in given if not torch.is_tensor(one)]):
+            self._recording.note_host_read("use torch.stack to join tensors")
+        elif func in UNDISPATCHED_READS or (func in SPLITS and len(tensors(given)) > 1):
             self._recording.note_host_read()
         return func(*args, **(kwargs or {}))
 
@@ -136,6 +159,14 @@ def _reads_values(operation: Any, given: dict[str, Any]) -> bool:
     return bool(
         {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*operation.tags}
     )
+
+
+def _is_fresh(generator: torch.Generator, since: Tensor | None = None) -> bool:
+    """Whether it has just been seeded, and no longer has the state `since`."""
+    with pytorch.unintercepted():
+        state = generator.get_state()
+        fresh = torch.Generator(generator.device).manual_seed(generator.initial_seed()).get_state()
+        return torch.equal(state, fresh) and (since is None or not torch.equal(state, since))
 
 
 def _host_streams() -> tuple:

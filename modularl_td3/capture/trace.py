@@ -85,6 +85,8 @@ def _lift_state(graph: fx.Graph, constants: dict[str, Any], recording: Recording
         # Inputs are taken not to overlap, so views of memory that is written share one input.
         whole = None
         if len(views) > 1 and recording.wrote(tensors[0]):
+            if len({tensor.dtype for tensor in tensors}) > 1:
+                raise NotImplementedError("it writes to memory that holds several dtypes")
             whole = add_input(tensors[0].new_empty(0).set_(tensors[0].untyped_storage()))
         for (view, nodes), tensor in zip(views.items(), tensors, strict=True):
             if whole is None:
@@ -107,8 +109,10 @@ def _tidy(traced: fx.Graph, constants: dict[str, Any]) -> tuple[fx.GraphModule, 
     kept = [index for index, node in enumerate(inputs) if node.users]
     graph = fx.Graph()
     copies = {inputs[index]: graph.placeholder(f"input_{n}") for n, index in enumerate(kept)}
+    # After `x.detach().t_()`, the two are no longer one tensor.
+    reshapes = any(torch.Tag.inplace_view in getattr(n.target, "tags", ()) for n in traced.nodes)
     for node in traced.nodes:
-        if node.target is torch.ops.aten.detach.default:
+        if node.target is torch.ops.aten.detach.default and not reshapes:
             copies[node] = copies[node.args[0]]
         elif node.op == "output":
             graph.output(tuple(copies[result] for result in node.all_input_nodes))

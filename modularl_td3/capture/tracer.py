@@ -24,6 +24,7 @@ class Tracer:
         self._names: dict[Any, str] = {}
         self._nodes = WeakIdKeyDictionary()  # each tensor's node, and its memory at that time
         self._own: WeakSet[torch.UntypedStorage] = WeakSet()  # the memory that the graph makes
+        self._copied: WeakSet[torch.UntypedStorage] = WeakSet()  # from NumPy's memory
         for position, tensor in enumerate(arguments):
             self._remember(tensor, self.graph.placeholder(f"argument_{position}"))
 
@@ -43,10 +44,15 @@ class Tracer:
             raise NotImplementedError(f"{operation} reads a tensor's values")
         if operation is aten.lift_fresh.default:  # of `torch.tensor`, which each run must copy
             operation = aten.lift_fresh_copy.default
+        changed = pytorch.written(operation, pytorch.arguments(operation, args, kwargs))
+        if not self._copied.isdisjoint(_storages(changed)):
+            raise NotImplementedError("it writes to a NumPy array (make its tensor beforehand)")
 
         named = {name: self._argument(value) for name, value in kwargs.items()}
         node = self.graph.call_function(operation, tuple(self._argument(args)), named)
         result = operation(*args, **kwargs)
+        if operation is aten.lift_fresh_copy.default and not args[0].untyped_storage().resizable():
+            self._copied |= _storages(result)
         self._remember(result, node)
         self._own |= _storages(result) - _storages([args, kwargs])
         return result

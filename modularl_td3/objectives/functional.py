@@ -30,7 +30,8 @@ class Functional:
         "_buffers",
         "_caches",
         "_dicts",
-        "_empty", "_lists",
+        "_empty",
+        "_lists",
         "_seen",
     )
 
@@ -100,9 +101,7 @@ class Functional:
         named = list(self.network.named_modules(remove_duplicate=False))
         self.layers = list(dict.fromkeys(layer for _, layer in named))
         self._keeps_tensordicts = any(isinstance(layer, TensorDictParams) for layer in self.layers)
-        self._slots: LONG_LIST = 100  # a longer one is data or a log, and no setting
-
-Slots = {}
+        self._slots: Slots = {}
         self._buffers = []
         for path, layer in named:
             parameters, buffers = registries(layer)
@@ -117,7 +116,9 @@ Slots = {}
         inner += [vars(value) for value in held if _is_plain_object(value)]
         self._dicts = attributes + [entries for entries in inner if entries]
         self._empty = [entries for entries in inner if not entries]  # most are, and quicker so
-        self._lists = [value for value in held if isinstance(value, list) and len(value) < LONG_LIST]
+        self._lists = [
+            value for value in held if isinstance(value, list) and len(value) < LONG_LIST
+        ]
         self._seen = self._contents()
 
     def _contents(self) -> list[Any]:

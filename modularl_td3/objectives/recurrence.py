@@ -24,7 +24,7 @@ def recurrent_layers(layers: Iterable[nn.Module]) -> list[nn.Module]:
 
 @contextmanager
 def unrolling(layers: list[nn.Module]) -> Iterator[None]:
-    """Make `recurrent_layers` run along time, and traceably unless they have their own `forward`."""
+    """Make `recurrent_layers` run along time: traceably, unless `forward` is their own."""
     known = (GRUModule.forward, LSTMModule.forward)
     mode = set_recurrent_mode(True) if layers else nullcontext()
     layers = [one for one in layers if type(one).forward in known and "forward" not in vars(one)]

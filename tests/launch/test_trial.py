@@ -194,11 +194,17 @@ def test_the_trial_leaves_a_users_own_module_as_it_was(tmp_path):
     pretrained = nn.Linear(3, 1)
     before = pretrained.weight.detach().clone()
 
-    def actor(architecture):
-        return TensorDictModule(nn.Sequential(pretrained, nn.Tanh()), ["observation"], ["action"])
+    class Guided(td3.TD3Loss):
+        def __init__(self, *networks, **options):
+            super().__init__(*networks, **options)
+            self.guide = pretrained
 
-    with pytest.warns(UserWarning):
-        td3.train("Pendulum-v1", **TINY_REPLAY, actor=actor, steps=20, out=tmp_path)
+        def value_loss(self, batch):
+            loss, about = super().value_loss(batch)
+            return loss + self.guide(batch["observation"]).mean(), about
+
+    with pytest.warns(UserWarning, match="Nothing will be learned"):
+        td3.train("Pendulum-v1", **TINY_REPLAY, loss=Guided, steps=20, out=tmp_path)
     assert torch.equal(pretrained.weight, before)
 
 

@@ -321,7 +321,7 @@ def test_what_a_loss_declares_holds_and_the_learners_arguments_fill_in_the_rest(
     assert critic.value.item() == pytest.approx(0.25 * 2 / (2 + 1))
     assert_close(loss.head.bias, bias - 0.5 / (1 + 1))
     assert learner.policy_delay == 3
-    with pytest.raises(InputError, match="declares lr=0.25 for its critic phase"):
+    with pytest.raises(InputError, match=r"declares lr=0\.25 for its critic phase"):
         TD3Learner(loss, critic_lr=0.1)
 
 

@@ -1,6 +1,7 @@
 """`Learner` and `Phase`, on losses that the package knows nothing of."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from modularl_td3 import InputError, PrioritizedSampler
 from modularl_td3.learners.learner import Learner
 from modularl_td3.objectives.phase import Phase
 from tests.learners.test_td3 import is_compiled, make_buffer, update_alike
+from tests.objectives.parts import same_noise
 from tests.reference_td3 import HIGH, LOW, make_batch
 
 pytestmark = pytest.mark.filterwarnings("error:.*(eagerly|No phase)")
@@ -145,7 +147,7 @@ def test_freezing_a_critic_that_torchrls_loss_has_copied_is_named():
 def test_a_copy_of_a_learner_trains_its_own_networks(name):
     learner = Learner(LOSSES[name](), compile=False)
     twin, before = copy.deepcopy(learner), copy.deepcopy(learner.loss.actor_network.state_dict())
-    update_alike(twin, times=2)
+    same_noise(partial(update_alike, twin, times=2))
     assert_close(learner.loss.actor_network.state_dict(), before)
     update_alike(learner, times=2)
     assert_close(twin.loss.actor_network.state_dict(), learner.loss.actor_network.state_dict())

@@ -30,7 +30,8 @@ def make_learner(actor=None, critics=None, **options):
 
 
 def is_compiled(learner):
-    return all(stage.step.captured.enabled for stage in learner._stages.values())
+    steps = [stage.step.captured for stage in learner._stages.values()]
+    return all(step.enabled and step._variants for step in steps)
 
 
 def twins(*options):

@@ -138,7 +138,8 @@ def template_for(name: str, dtype: torch.dtype, operands: list[Any]) -> str | No
 
 def constant(value: float, dtype: torch.dtype) -> Formula:
     if not isinstance(value, float):
-        text = f"{int(value) % 2**64}ULL" if abs(value) >= 2**63 else f"{int(value)}LL"
+        text = f"{int(value)}ULL" if value >= 2**63 else f"{int(value)}LL"
+        text = f"({value + 1}LL - 1)" if value == -(2**63) else text
     elif math.isfinite(value):
         text = repr(float(value))
     else:

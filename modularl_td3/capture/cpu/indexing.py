@@ -96,6 +96,10 @@ def _scatter(kind: str, add: bool, builder: Builder, result: Tensor, given: Argu
     # `scatter` may have a larger source, of which strides alone select the corner.
     value = builder.operand(source, result.dtype, target.shape)
     if add or given.get("accumulate"):
+        if target.buffer in buffers(list(views(value))):  # `store` would copy the sums instead
+            copy = builder.temporary(result.dtype, target.shape)
+            builder.store(copy, value)
+            value = broadcast(copy, copy.shape)
         value = Formula("{0} + {1}", result.dtype, (target, cast(value, result.dtype)))
     builder.store(target, value)
 

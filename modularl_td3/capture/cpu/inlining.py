@@ -93,7 +93,8 @@ def _inline(store: Store, reader: Step, cheap: bool) -> Step | None:
         return None
 
     if isinstance(reader, Product):
-        if isinstance(store.value, Formula) or store.value.buffer is None:
+        source = store.value
+        if isinstance(source, Formula) or source.buffer is None or source.shift is not None:
             return None
         left, right = (values.get(view, view) for view in (reader.left, reader.right))
         return replace(reader, left=left, right=right)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import combinations
 from typing import Any
 
 import torch
@@ -133,6 +133,6 @@ def _refuse_shared_memory(steps: list[Step]) -> None:
     written = {buffer for step in steps for buffer in buffers(step.writes())}
     used = written | {buffer for step in steps for buffer in buffers(step.reads())}
     spans = [(b.storage.data_ptr(), b.nbytes, b in written) for b in used if b.storage is not None]
-    for (start, size, first), (following, _, second) in pairwise(sorted(spans)):
+    for (start, size, first), (following, _, second) in combinations(sorted(spans), 2):
         if following < start + size and (first or second):
             raise NotImplementedError("it writes to memory that two separate tensors share")
