@@ -1,6 +1,7 @@
 """What kind of environment a task is, and so which contenders can run it."""
 
 import time
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torchrl.envs import EnvBase, SerialEnv
 
 from modularl_td3.bench.cases import CONTENDERS, Case, Task
-from modularl_td3.bench.harness import cores, resident_memory, seconds_per_call
+from modularl_td3.bench.harness import cores, resident_memory
 from modularl_td3.envs import mujoco
 from modularl_td3.envs.arguments import RegisteredTask
 from modularl_td3.envs.gym import registry
@@ -20,6 +21,7 @@ from modularl_td3.launch.simulators import require_bounded_actions
 from modularl_td3.modules.architecture import Architecture
 
 MOST_PROCESSES = 64
+TRIALS = 16  # single envs that are built to estimate the cost of many
 SECONDS_TO_BUILD = {True: 5, False: 30}  # and to step ten times; by whether the run is quick
 SECONDS_TO_WRAP = 0.02  # what a SerialEnv adds to that, for each env
 MEMORY_SHARE = 0.1  # of what is free, since several contenders wait side by side
@@ -127,17 +129,26 @@ def _kind_of_single(env: EnvBase, task: Task) -> str | None:
 
 
 def _cost_of_one(task: Task) -> tuple[float, int]:
-    before, start = resident_memory(), time.perf_counter()
-    env = build_single(task)
+    """The envs stay open, or each would reuse the memory of the one before."""
+    seconds: list[float] = []
+    before = resident_memory()
+    with ExitStack() as stack:
+        while len(seconds) < TRIALS and sum(seconds) < 1:
+            start = time.perf_counter()
+            try:
+                env = stack.enter_context(closing(build_single(task)))
+            except Exception:  # it allows no second instance, which the cases will report
+                break
+            _step_ten_times(env)
+            seconds.append(time.perf_counter() - start)
+        return min(seconds, default=0), max(resident_memory() - before, 0) // max(len(seconds), 1)
+
+
+def _step_ten_times(env: Any) -> None:
+    if isinstance(env, EnvBase):
+        env.rollout(10, break_when_any_done=False)
+        return
     env.reset()
-    seconds, size = time.perf_counter() - start, resident_memory() - before
-
-    def step() -> None:
-        if isinstance(env, EnvBase):
-            env.rollout(1)
-        elif any(env.step(env.action_space.sample())[2:4]):
+    for _ in range(10):
+        if any(env.step(env.action_space.sample())[2:4]):
             env.reset()
-
-    seconds += 10 * seconds_per_call(step, seconds=0.02)
-    env.close()
-    return seconds, max(size, 0)

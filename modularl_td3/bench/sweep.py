@@ -48,7 +48,8 @@ def sweep(
         raise InputError(f"out is {out}, which cannot be made ({error.strerror}).") from error
 
     report.text(LEGEND)
-    by_env, closing = {}, []
+    by_env: dict[str, Results] = {}
+    closing: list[str] = []
     for env, found in surveys.items():
         counts = num_envs or sizes[env] or (COUNTS if found.size == 1 else (found.size,))
         recipe = "dqn" if found.discrete else "fast-td3"

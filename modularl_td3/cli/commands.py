@@ -96,12 +96,13 @@ def bench(named: str | None = None, **flags: Any) -> None:
         raise InputError("ENV is empty. Name an environment, such as Pendulum-v1.")
     known = settings_of(OffPolicyRecipe)
     names = [field.name for field in fields(Task) if field.name in flags]
-    given = {name: known[name].convert(flags.pop(name)) for name in names}
+    given: dict[str, Any] = {"env": ""}  # stands for this package's own tasks
+    given |= {name: known[name].convert(flags.pop(name)) for name in names}
     flags["num_envs"] = list(map(known["num_envs"].convert, flags.get("num_envs", ())))
 
     from modularl_td3.bench.sweep import sweep
 
-    sweep(Task(**{"env": ""} | given), **flags)
+    sweep(Task(**given), **flags)
 
 
 def _policy_file(path: str, best: bool) -> Path:

@@ -39,9 +39,9 @@ class Assembly:
 @contextmanager
 def assembled(recipe: Recipe, *, trial: bool = False) -> Iterator[Assembly]:
     """Environments and workers end with the block, and PyTorch gets its settings back."""
+    assert recipe.env is not None and recipe.num_envs is not None
     source = bind_env(recipe.env, recipe.env_kwargs)
     device = resolve_device(recipe.device)
-    assert recipe.num_envs is not None
     seed_everything(recipe.seed)
     with ExitStack() as cleanup:
         # Workers build their own environments. This one then only shows its specs.
@@ -49,8 +49,8 @@ def assembled(recipe: Recipe, *, trial: bool = False) -> Iterator[Assembly]:
         given = {"backend": recipe.backend, "seed": recipe.seed, **simulator_options(recipe)}
         env = make_env(source, num_envs=size, device=where, **given)
         cleanup.callback(env.close, raise_if_closed=False)
-        recipe = fitted_to_simulator(recipe, env, source)
         num_envs = max(recipe.num_envs, env.batch_size[0] * (recipe.workers or 1))
+        recipe = fitted_to_simulator(recipe, env, source)
         recipe = complete(recipe, num_envs=num_envs, threads=torch.get_num_threads())
         cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(recipe.threads or 1)
