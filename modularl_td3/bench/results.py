@@ -108,6 +108,7 @@ def plot(by_env: dict[str, Results], path: Path) -> None:
         counts = sorted({case.num_envs for case in results})
         for axes, stage in zip(row, stages, strict=True):
             axes.set(xscale="log", yscale="log", xlabel="Environments")
+            axes.set_xlim(counts[0] / 2, counts[-1] * 2)
             axes.set_title(f"{env}\n{stage}", parse_math=False)
             axes.set_xticks(counts, [f"{count:,}" for count in counts])
             axes.set_xticks([], minor=True)
