@@ -7,7 +7,7 @@ ARGS ?= Pendulum-v1
 BIN = $(VENV)/bin
 PYTEST = OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses 2
 
-.PHONY: train test quick slow lint gpu-check
+.PHONY: train test quick slow lint oldest cuda-dry-run gpu-check
 
 train: $(VENV)/.has-mujoco
 	$(BIN)/modularl-td3 train $(ARGS)
@@ -27,13 +27,16 @@ lint: $(VENV)/.has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-gpu-check: $(VENV)/.has-dev $(VENV)/.has-bench
-	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'Found no CUDA GPU.')"
-	$(BIN)/pytest -q -m cuda
-	$(BIN)/python -m benchmarks.vector_envs --device cuda
-	$(BIN)/python -m benchmarks.peers --device cuda
+oldest:
+	$(MAKE) test VENV=.venv-oldest PINS="--constraint tests/oldest.txt"
+
+cuda-dry-run: $(VENV)/.has-dev
+	$(PYTEST) tests/cuda -m "not cuda"
+
+gpu-check: $(VENV)/.has-dev
+	$(BIN)/python -m benchmarks.gpu_check
 
 $(VENV)/.has-%: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --no-compile "$(TORCH)" --editable ".[$*]"
+	$(BIN)/pip install --quiet --no-compile $(PINS) "$(TORCH)" --editable ".[$*]"
 	touch $@

@@ -1,0 +1,92 @@
+"""What can be known of the CUDA path without a GPU. `make cuda-dry-run` runs the slow ones too."""
+
+from unittest import mock
+
+import pytest
+import torch
+from tensordict.nn import TensorDictModule
+
+from modularl_td3 import DeviceCollector, make_env, train
+from modularl_td3.capture import Captured
+from modularl_td3.envs.make import CLASSIC_TASKS
+from modularl_td3.envs.mujoco import TASKS
+from modularl_td3.learners.stage import Stage
+from modularl_td3.recipes.catalog import RECIPES
+from tests.recipes.runs import CASES, TINY_REPLAY
+
+pytest.importorskip("triton", reason="needs a CUDA build of PyTorch")
+
+from tests.cuda.steps import assert_interpreted_as_eager, build, collected_steps
+
+pytestmark = [pytest.mark.compiles, pytest.mark.filterwarnings("error:.*(eagerly|uncompiled)")]
+
+SHORT_EPISODES = {"max_episode_steps": 3}
+
+
+def steps_of_a_run(settings, folder):
+    with collected_steps() as steps:
+        train(**settings | {"compile": True}, steps=100, out=folder / "run")
+    assert any("update" in step.name for step in steps)
+    return steps
+
+
+def test_td3_on_pendulum(tmp_path):
+    steps = steps_of_a_run(TINY_REPLAY | {"env": "Pendulum-v1", "num_envs": 2}, tmp_path)
+    assert {"rollout", "critic update", "actor update"} <= {step.name for step in steps}
+    assert_interpreted_as_eager(steps, build(steps), tmp_path)
+
+
+def test_draws_keep_their_order(tmp_path):
+    """They are needed in another order, and one is not needed at all."""
+
+    def step(x):
+        first, _, second = torch.randn_like(x), torch.rand(3), torch.rand_like(x)
+        return (x * torch.randn_like(x) + second) @ x @ first
+
+    with collected_steps() as steps:
+        Captured(step, name="step")(torch.randn(4, 4))
+    assert_interpreted_as_eager(steps, build(steps), tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Pruning reaches")
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_recipe(recipe, tmp_path):
+    steps = steps_of_a_run(CASES[recipe] | {"recipe": recipe}, tmp_path)
+    assert_interpreted_as_eager(steps, build(steps), tmp_path)
+
+
+@pytest.mark.slow
+def test_bf16_builds(tmp_path):
+    """Triton's interpreter cannot compute in bfloat16."""
+    with mock.patch.object(
+        Stage, "_precision", lambda *_: torch.autocast("cpu", cache_enabled=False)
+    ):
+        steps = steps_of_a_run(CASES["fast-td3"] | {"recipe": "fast-td3"}, tmp_path)
+    sources = build([step for step in steps if "update" in step.name])
+    assert all("bf16" in source for source in sources)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "env_id", [*CLASSIC_TASKS, *(pytest.param(name, marks=pytest.mark.warp) for name in TASKS)]
+)
+def test_a_batched_task(env_id, tmp_path):
+    with collected_steps() as steps:
+        env = make_env(env_id, num_envs=3, backend="batched", seed=0, env_kwargs=SHORT_EPISODES)
+        action = env.full_action_spec["action"].rand()
+        policy = TensorDictModule(lambda _: action.clone(), ["observation"], ["action"])
+        list(DeviceCollector(env, policy, frames_per_batch=3, total_frames=18))  # ends in a reset
+    assert_interpreted_as_eager(steps, build(steps), tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.warp
+@pytest.mark.parametrize("env_id", TASKS)
+def test_warps_kernels_build(env_id):
+    from tests.cuda import warp_kernels
+
+    modules = warp_kernels.launched_modules(env_id)
+    assert any("solve" in module.name for module, _ in modules)
+    for module, block_dim in modules:
+        assert warp_kernels.build(module, block_dim).startswith(b"\x7fELF"), module.name
