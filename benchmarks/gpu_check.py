@@ -19,8 +19,9 @@ from pathlib import Path
 import psutil
 import torch
 
-from benchmarks.harness import RESULTS, cores, hardware, markdown_table
+from benchmarks import RESULTS
 from benchmarks.outcomes import read_outcomes
+from modularl_td3.bench.harness import cores, hardware, markdown_table
 
 ROOT = Path(__file__).parents[1]
 PACKAGES = ("torch", "triton", "torchrl", "tensordict", "gymnasium", "mujoco-warp", "warp-lang")

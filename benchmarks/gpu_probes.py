@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from benchmarks.harness import number, peak_memory, synchronize
 from modularl_td3 import Run, train
+from modularl_td3.bench.harness import number, peak_memory, synchronize
 
 TASK = "HalfCheetah-v5"
 TD3 = {"env": TASK, "backend": "gymnasium", "num_envs": 1, "warmup_steps": 1000}

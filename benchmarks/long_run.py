@@ -16,8 +16,10 @@ from unittest import mock
 import torch
 import tyro
 
-from benchmarks.harness import (
-    RESULTS,
+from benchmarks import RESULTS
+from benchmarks.replay import transitions
+from modularl_td3 import Run, TD3Recipe, train
+from modularl_td3.bench.harness import (
     Report,
     interleave,
     ratio,
@@ -25,8 +27,6 @@ from benchmarks.harness import (
     seconds_per_call,
     spread,
 )
-from benchmarks.replay import transitions
-from modularl_td3 import Run, TD3Recipe, train
 from modularl_td3.storage.metrics_file import read_metrics
 from modularl_td3.training.loop import Loop
 

@@ -18,8 +18,9 @@ import tyro
 from matplotlib.figure import Figure
 from tensordict import TensorDict
 
-from benchmarks.harness import RESULTS, Report, number
+from benchmarks import RESULTS
 from benchmarks.learning import curve_panels, legend_below, train_until
+from modularl_td3.bench.harness import Report, number
 
 ENV = "Hopper-v5"  # the paper shows the claim on Hopper and Walker2d
 RECIPES = ("ddpg", "td3")

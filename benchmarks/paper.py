@@ -12,8 +12,9 @@ import numpy as np
 import tyro
 from matplotlib.figure import Figure
 
-from benchmarks.harness import RESULTS, Report, number
+from benchmarks import RESULTS
 from benchmarks.learning import curve_panels, legend_below, train_until
+from modularl_td3.bench.harness import Report, number
 from modularl_td3.console import console
 from modularl_td3.errors import InputError
 from modularl_td3.storage.folder import RunFolder

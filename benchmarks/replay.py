@@ -11,8 +11,8 @@ import tyro
 from tensordict import TensorDict
 from torchrl.data import TensorDictReplayBuffer
 
-from benchmarks.harness import (
-    RESULTS,
+from benchmarks import RESULTS
+from modularl_td3.bench.harness import (
     Report,
     interleave,
     ratio,

@@ -2,7 +2,7 @@
 
 import sys
 
-from benchmarks.harness import RESULTS
+from benchmarks import RESULTS
 from modularl_td3.cli import main
 
 if __name__ == "__main__":

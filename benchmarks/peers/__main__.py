@@ -9,13 +9,14 @@ from typing import Literal, get_args
 
 import tyro
 
-from benchmarks.harness import RESULTS, Report, hardware
+from benchmarks import RESULTS
 from benchmarks.peers import first_run, user_loop
 from benchmarks.peers.products import best_rate
 from benchmarks.peers.race import Race, Result
 from benchmarks.peers.results import TIMINGS, add_ratios, add_table, plot
 from benchmarks.peers.worker import WorkerError
 from benchmarks.peers.workload import CONTENDERS, DEFAULT_RUN, SIZES, ContenderName, SizeName
+from modularl_td3.bench.harness import Report, hardware
 
 Part = Literal["update", "run", "startup", "first-run", "user-loop"]
 QUICK_STEPS = 1500

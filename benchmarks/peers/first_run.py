@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.harness import Report, number, ratio, spread
 from benchmarks.peers.worker import WorkerError, cache_variables, thread_variables
 from benchmarks.peers.workload import CONTENDERS, DEFAULT_RUN, Job
+from modularl_td3.bench.harness import Report, number, ratio, spread
 from modularl_td3.console import console
 from modularl_td3.storage.metrics_file import read_metrics
 from modularl_td3.storage.settings_file import read_settings

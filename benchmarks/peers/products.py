@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from benchmarks.harness import cores, seconds_per_call
 from benchmarks.peers.workload import POLICY_DELAY, Size
+from modularl_td3.bench.harness import cores, seconds_per_call
 
 
 def flops_per_update(size: Size) -> float:

@@ -7,9 +7,9 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from benchmarks.harness import cores, interleave
 from benchmarks.peers.worker import Worker, WorkerError
 from benchmarks.peers.workload import CONTENDERS, Job
+from modularl_td3.bench.harness import cores, interleave
 from modularl_td3.console import console
 
 PROBE_ROUNDS = 3

@@ -6,10 +6,10 @@ from statistics import median
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.harness import Report, number, ratio, spread
 from benchmarks.peers.products import flops_per_update
 from benchmarks.peers.race import Result
 from benchmarks.peers.workload import CONTENDERS, SIZES
+from modularl_td3.bench.harness import Report, number, ratio, spread
 
 TIMINGS = {"update": "update", "run": "whole run"}
 # Who is compared with whom.

@@ -11,10 +11,10 @@ from torchrl import objectives
 from torchrl.data import Bounded
 
 import modularl_td3
-from benchmarks.harness import Report, interleave, ratio, seconds_per_call, spread
 from benchmarks.peers import workload
 from benchmarks.peers.torchrl_td3 import make_networks
 from benchmarks.peers.workload import POLICY_DELAY, SIZES
+from modularl_td3.bench.harness import Report, interleave, ratio, seconds_per_call, spread
 
 SIZE = SIZES["small"]
 BATCHES = 16

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TextIO
 
-from benchmarks.harness import peak_memory, seconds_per_call, synchronize
 from benchmarks.peers.workload import CHUNK, Job
+from modularl_td3.bench.harness import peak_memory, seconds_per_call, synchronize
 
 
 class WorkerError(RuntimeError):

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from modularl_td3.cli.flags import add_bench_flags, add_settings, number
 from modularl_td3.errors import InputError, suggest
+from modularl_td3.internals.argparse import accept_negative_numbers, flags_of
 from modularl_td3.recipes.base import Recipe
 from modularl_td3.storage.settings_file import read_settings
 
@@ -15,7 +16,7 @@ from modularl_td3.storage.settings_file import read_settings
 class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **options)
-        self._negative_number_matcher = re.compile(r"-\.?\d")  # argparse's own misses -1e3
+        accept_negative_numbers(self)
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See `{self.prog} --help`.")
@@ -66,11 +67,11 @@ def parse(argv: Sequence[str]) -> dict[str, Any]:
     arguments, unknown = parser.parse_known_args(argv or ["--help"])
     if unknown:
         word = next((word for word in unknown if word.startswith("--")), unknown[0])
-        flags = commands[arguments.command]._option_string_actions
+        flags = flags_of(commands[arguments.command])
         nearest = suggest(word.partition("=")[0], flags) if word.startswith("-") else ""
         if word.lower() in ("true", "false"):
             nearest = "A switch takes no value: write --NAME or --no-NAME."
-        elif arguments.command == "resume" and word in commands["train"]._option_string_actions:
+        elif arguments.command == "resume" and word in flags_of(commands["train"]):
             nearest = "A resumed run takes its settings from its settings.toml."
         raise InputError(f"{word} is not an argument of this command. {nearest}".strip())
     return vars(arguments)

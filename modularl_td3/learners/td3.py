@@ -145,4 +145,6 @@ def _with(phase: Phase, **options: Any) -> Phase:
                 f"The loss declares {name}={declared!r} for its {phase.name} phase, but the "
                 f"learner is given {value!r}. Set it in one place."
             )
-    return replace(phase, **given, **({"weights": None} if "optimizer" in given else {}))
+    if "optimizer" in given:
+        given["weights"] = None  # it holds its own
+    return replace(phase, **given)

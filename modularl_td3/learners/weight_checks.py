@@ -17,7 +17,7 @@ class UntrainedWeights:
 
     def __init__(self, loss: nn.Module, stages: list[Stage]) -> None:
         self._loss, self._stages = loss, [stage for stage in stages if stage.descent is not None]
-        self._trainable: list[Tensor] = []
+        self._trainable: list[nn.Parameter] = []
         self._checked = False
         self._named: set[str] = set()
 

@@ -157,8 +157,8 @@ def as_params(tensors: Columns, *batch_size: int) -> TensorDictParams:
 def share_when_copied(loss: nn.Module, memo: dict) -> None:
     """Make a deep copy of any loss keep its parameters and its networks' in the same tensors."""
     for params in loss.children():
-        if type(params) is TensorDictParams and id(params) not in memo:
-            memo[id(params)] = _Params.__deepcopy__(params, memo)
+        if isinstance(params, TensorDictParams) and id(params) not in memo:
+            memo[id(params)] = as_params(copy.deepcopy(flat(params), memo), *params.batch_size)
 
 
 def install(network: nn.Module, tensors: Columns) -> TensorDictBase:

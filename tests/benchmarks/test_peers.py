@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.harness import Report
 from benchmarks.peers import first_run, user_loop, worker
 from benchmarks.peers.products import flops_per_update
 from benchmarks.peers.workload import CHUNK, DEFAULT_RUN, Size
 from modularl_td3 import train
+from modularl_td3.bench.harness import Report
 from modularl_td3.storage.settings_file import read_settings
 
 

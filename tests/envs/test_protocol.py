@@ -91,11 +91,11 @@ def test_a_saved_snapshot_continues_bit_for_bit(env_id, backend, tmp_path):
     env.reset()
     play(env, random_actions(env, 7))
     last = env.restart(rows(0, 1))
-    write_tree(tmp_path / "env", "env", env.snapshot())
+    write_tree(tmp_path / "env", "checkpoint", env.snapshot())
     actions = random_actions(env, 15)
     expected = play(env, actions)
 
-    restored.restore(read_tree(tmp_path / "env", "env"))
+    restored.restore(read_tree(tmp_path / "env", "checkpoint"))
     assert torch.equal(restored.restart(rows(0, 0))["observation"], last["observation"])
     assert torch.equal(play(restored, actions), expected)
 

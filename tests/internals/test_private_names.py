@@ -22,11 +22,6 @@ HOOKS = {
     "_set_seed": "envs/test_protocol.py::test_episodes_depend_on_the_seed_alone",
     "_use_buffers": "internals/test_torchrl.py::test_a_worker_has_what_torchrls_loop_reads",
 }
-# Yet to be moved to `internals`, by package. Add nothing here.
-KNOWN = {
-    "cli": {"_negative_number_matcher", "_option_string_actions"},
-    "envs": {"_elapsed_steps"},
-}
 AFFIX_METHODS = ("startswith", "endswith", "removeprefix", "removesuffix")
 
 
@@ -111,11 +106,7 @@ def findings():
 
 def test_no_private_name_is_used_outside_internals():
     pytest.importorskip("mujoco_warp")  # every module is imported, for its classes' bases
-    assert not [
-        f"{'/'.join(parts)}.py: {name}"
-        for parts, name in findings()
-        if name not in HOOKS and name not in KNOWN.get(parts[0], ())
-    ]
+    assert not [f"{'/'.join(parts)}.py: {name}" for parts, name in findings() if name not in HOOKS]
 
 
 @pytest.mark.parametrize("hook", HOOKS)

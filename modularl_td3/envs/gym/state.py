@@ -11,6 +11,7 @@ from gymnasium import wrappers
 from modularl_td3.envs.base import Snapshot
 from modularl_td3.envs.no_velocity import HideVelocity
 from modularl_td3.errors import InputError
+from modularl_td3.internals.gymnasium import elapsed_steps, set_elapsed_steps
 
 CLASSIC = "gymnasium.envs.classic_control."
 MUJOCO = "gymnasium.envs.mujoco."
@@ -49,7 +50,7 @@ def save(env: gym.Env) -> Snapshot:
     return {
         "task": type(task).__name__,
         "random": json.dumps(task.np_random.bit_generator.state),  # holds 128-bit integers
-        "elapsed": [limit._elapsed_steps for limit in _time_limits(env)],
+        "elapsed": [elapsed_steps(limit) for limit in _time_limits(env)],
         **(_save_mujoco(task) if _is_mujoco(task) else _save_classic(task)),
     }
 
@@ -64,7 +65,7 @@ def load(env: gym.Env, saved: Snapshot) -> None:
     env.reset()  # the wrappers refuse to step an environment that was never reset
     task.np_random.bit_generator.state = json.loads(saved["random"])
     for limit, elapsed in zip(_time_limits(env), saved["elapsed"], strict=True):
-        limit._elapsed_steps = elapsed
+        set_elapsed_steps(limit, elapsed)
     (_load_mujoco if _is_mujoco(task) else _load_classic)(task, saved)
 
 
