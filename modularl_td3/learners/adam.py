@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from modularl_td3 import checks
 from modularl_td3.errors import InputError
-from modularl_td3.internals.layers import registries
+from modularl_td3.internals.pytorch import registries
 from modularl_td3.learners.descent import Descent, Gradients
 from modularl_td3.objectives.phase import LearningRate, Phase
 

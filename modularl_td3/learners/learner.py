@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torchrl.data import PrioritizedSampler, ReplayBuffer
 
 from modularl_td3 import checks
-from modularl_td3.columns import Columns, flat
+from modularl_td3.columns import Columns, Key, flat
 from modularl_td3.errors import InputError
 from modularl_td3.learners.descent import Descent
 from modularl_td3.learners.stage import PRIORITY, Stage, loss_key
@@ -82,7 +82,7 @@ class Learner:
             loss if hasattr(type(loss), "follow_networks") else BorrowedNetworks(loss)
         )
         self._feeder = Feeder(compile=compile)
-        self._reports: dict[str, list[Tensor]] = defaultdict(list)
+        self._reports: dict[Key, list[Tensor]] = defaultdict(list)  # by their names
         self._untrained = UntrainedWeights(loss, list(self._stages.values()))
         self._built = True
 
@@ -213,8 +213,8 @@ class Learner:
                 stage.descent.after_step()
             written = results.pop(PRIORITY, None)
             priority = written if priority is None else priority
-            for name, value in results.items():
-                self._reports[name].append(value)
+            for names, values in results.items():
+                self._reports[names].append(values)
         vars(self)["critic_updates"] = count + 1
         return priority
 
@@ -232,26 +232,18 @@ class Learner:
 
     def _metrics(self) -> TensorDict:
         reports, self._reports = self._reports, defaultdict(list)
-        return TensorDict(_means(reports))
+        metrics: dict[str, Tensor] = {}
+        for names, rows in reports.items():
+            means = rows[0] if len(rows) == 1 else torch.stack(rows).mean(0)
+            for name, mean in zip(names, means.unbind(), strict=True):
+                metrics.setdefault(name, mean)  # of the first phase that reports it
+        return TensorDict(metrics)
 
 
 def declared_phases(loss: nn.Module) -> list[Phase]:
     if hasattr(type(loss), "phases"):
         return list(loss.phases())  # type: ignore[operator]
     return [Phase("main", loss, loss.parameters, moves_targets=True)]
-
-
-def _means(reports: dict[str, list[Tensor]]) -> dict[str, Tensor]:
-    """Average all metrics that have as many values at once: two operations a phase, at most."""
-    means = {name: values[0] for name, values in reports.items()}
-    alike: dict[tuple, list[str]] = defaultdict(list)
-    for name, values in reports.items():
-        if len(values) > 1:
-            alike[len(values), values[0].dtype, values[0].device].append(name)
-    for names in alike.values():
-        table = torch.stack([value for name in names for value in reports[name]])
-        means.update(zip(names, table.view(len(names), -1).mean(1).unbind(), strict=True))
-    return means
 
 
 def _checked(phases: Iterable[Phase]) -> list[Phase]:

@@ -21,7 +21,7 @@ from modularl_td3.objectives.phase import LearningRate, Outcome, Phase
 from modularl_td3.objectives.recurrence import recurrent_layers, unrolling
 from modularl_td3.objectives.soft_update import SoftUpdate
 
-PRIORITY = ("priority",)  # among a step's results, whose other keys are strings
+PRIORITY = "priority"  # among a step's results, whose other key is the names of its metrics
 FOR_ADAM = ("weights", "lr", "betas", "eps", "weight_decay", "decoupled_weight_decay")
 
 
@@ -66,14 +66,7 @@ class Stage:
         stored = batch.get(key, None)
         with self._precision(batch.device):
             loss, about = _loss_and_metrics(objective(batch), self.phase.name)
-        results: dict[Key, Tensor] = {}
-        for name, value in about.items():
-            if isinstance(value, int | float):
-                value = loss.new_full((), value)
-            if isinstance(value, Tensor) and (not value.ndim or value is loss):
-                # A copy, since the value may be a weight that is about to move.
-                dtype = torch.promote_types(value.dtype, torch.float32)
-                results[name] = value.detach().to(dtype, copy=True).view(())
+        results: dict[Key, Tensor] = _scalars(about, loss)
         if (priority := batch.get(key, None)) is not stored:
             results[PRIORITY] = priority.detach()
         self.reached = self.descent.minimize(loss)
@@ -112,6 +105,17 @@ def _descent(phase: Phase, lr: LearningRate) -> Descent | None:
     if phase.weights is None:
         raise InputError(f"The phase {phase.name!r} needs weights to train, or an optimizer.")
     return Adam(phase, lr if phase.lr is None else phase.lr)
+
+
+def _scalars(about: dict[str, Any], loss: Tensor) -> dict[Key, Tensor]:
+    """Join the scalar metrics in one vector: each result costs as much as a small kernel."""
+    dtype, scalars = torch.promote_types(loss.dtype, torch.float32), {}
+    for name, value in about.items():
+        if isinstance(value, int | float):
+            value = loss.new_full((), value, dtype=dtype)
+        if isinstance(value, Tensor) and (not value.ndim or value is loss):
+            scalars[name] = value.detach().to(loss.device, dtype).view(())
+    return {tuple(scalars): torch.stack(list(scalars.values()))} if scalars else {}
 
 
 def _loss_and_metrics(outcome: Outcome, name: str) -> tuple[Tensor, dict[str, Any]]:

@@ -16,7 +16,7 @@ from torch.autograd.function import once_differentiable
 
 from modularl_td3.columns import flat
 from modularl_td3.errors import InputError
-from modularl_td3.internals.layers import views_like, without_gradient_hooks
+from modularl_td3.internals.pytorch import views_like, without_gradient_hooks
 from modularl_td3.objectives.batch_step import BatchStep
 from modularl_td3.replay.layout import Layout
 

@@ -16,7 +16,7 @@ from torchrl.objectives.utils import RANDOM_MODULE_LIST
 
 from modularl_td3.columns import Columns
 from modularl_td3.errors import InputError
-from modularl_td3.internals.layers import forward_hooks
+from modularl_td3.internals.pytorch import forward_hooks
 from modularl_td3.objectives.fan_out import fan_out_rows, fan_out_stacks
 from modularl_td3.objectives.functional import as_params, tensors_in, tensors_of
 from modularl_td3.objectives.ties import Tied

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from modularl_td3.columns import Columns
-from modularl_td3.internals.layers import gradient_hooks
+from modularl_td3.internals.pytorch import gradient_hooks
 
 Gradients = tuple[Tensor | None, ...]
 

@@ -14,7 +14,7 @@ from torch import nn
 
 from modularl_td3.columns import Columns, Key, flat
 from modularl_td3.errors import InputError
-from modularl_td3.internals.layers import WEIGHT_CACHES, registries
+from modularl_td3.internals.pytorch import WEIGHT_CACHES, registries
 
 LONG_LIST = 100  # a longer one is data or a log, and no setting
 

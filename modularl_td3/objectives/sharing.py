@@ -11,7 +11,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
-from modularl_td3.internals.layers import CALL_OVERRIDE, call_with_hooks, times_changed
+from modularl_td3.internals.pytorch import CALL_OVERRIDE, call_with_hooks, times_changed
 
 
 def shared_layers(networks: Sequence[nn.Module]) -> list[nn.Module]:

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from modularl_td3.internals import layers as internals
+from modularl_td3.internals import pytorch as internals
 
 
 def test_a_layer_runs_on_what_is_written_into_its_registries():
