@@ -3,6 +3,7 @@
 import os
 import random
 import traceback
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -133,7 +134,11 @@ def as_if_compiling() -> Iterator[None]:
     )
     torch.clear_autocast_cache()  # a cached cast of a weight would be taken for a constant
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.filterwarnings(
+                "ignore", r"Using lock_\(\) inside a compiled graph"
+            )  # of Dynamo
+            yield
     finally:
         torch.clear_autocast_cache()
         pytorch.set_tracing_flags(*before)

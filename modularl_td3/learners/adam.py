@@ -75,12 +75,11 @@ class Adam(Descent):
     def hold_at_zero(self, index: int, alive: Tensor) -> None:
         """Zero the entries of a weight where `alive` is False, and keep them so."""
         if (mask := self.mask(index)) is None:
-            self.masks.register_buffer(str(index), alive.clone())
-        else:
-            mask.copy_(alive)
-        weight = self.weights()[index]
+            self.masks.register_buffer(str(index), mask := torch.ones_like(alive))
+        weight, dying = self.weights()[index], mask & ~alive
         for tensor in (weight.data, *self._moments(index, weight)):
-            tensor.masked_fill_(~alive, 0)
+            tensor.masked_fill_(dying, 0)
+        mask.copy_(alive)
 
     def mask(self, index: int) -> Tensor | None:
         return getattr(self.masks, str(index), None)

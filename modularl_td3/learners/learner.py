@@ -77,7 +77,6 @@ class Learner:
         options: dict[str, Any] = {"lr": lr, "autocast": autocast, "compile": compile}
         self._stages = {one.name: Stage(one, loss, self._targets, **options) for one in phases}
         self._modules = nn.ModuleDict({"loss": loss, **self._descents()})
-        loss.state_dict()  # a loss may create a buffer when it is first asked for this
         self._networks: Any = (
             loss if hasattr(type(loss), "follow_networks") else BorrowedNetworks(loss)
         )
@@ -133,7 +132,12 @@ class Learner:
             "learner", state, state["format_version"], source="The learner's state"
         )
         self._networks.follow_networks()
-        self._modules.load_state_dict(state["modules"])
+        saved = state["modules"]
+        own = {key: value for key, value in saved.items() if key.startswith("loss.")}
+        # Through its own method, where TorchRL's losses first create what they make late.
+        self.loss.load_state_dict({key.removeprefix("loss."): value for key, value in own.items()})
+        optimizers = nn.ModuleDict(self._descents())
+        optimizers.load_state_dict({key: saved[key] for key in saved if key not in own})
         self.critic_updates = state["critic_updates"]
 
     @property

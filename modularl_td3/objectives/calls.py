@@ -14,7 +14,6 @@ from torch import Tensor
 from torchrl.envs.utils import exploration_type, set_exploration_type
 
 from modularl_td3.objectives.base import NetworkHolder
-from modularl_td3.objectives.compiled import CompiledMethod
 from modularl_td3.objectives.critics import Weights
 from modularl_td3.objectives.phase import Phase
 from modularl_td3.objectives.recurrence import recurrent_layers, unrolling
@@ -156,8 +155,10 @@ class CalledLoss(NetworkHolder):
         with self._new_call():
             return method(self, *args, **kwargs)
 
-    def _compiled_method(self, method: Callable) -> CompiledMethod:
+    def _compiled_method(self, method: Callable) -> Callable:
         if method not in self._compiled:
+            from modularl_td3.objectives.compiled import CompiledMethod  # eager users are spared it
+
             name = "loss" if method.__name__ == "forward" else method.__name__.replace("_", " ")
             run = partial(self._in_a_new_call, method)
             self._compiled[method] = CompiledMethod(run, self, self._leaves, name)

@@ -26,6 +26,8 @@ IMPLIED_SETTINGS = {
     "layer_norm": False,
     "adam_betas": [0.9, 0.999],
     "adam_eps": 1e-8,
+    "drop_time_outs": False,
+    "tf32": True,
 }
 # A user's own parts. A label always shows them, since its recipe's name would mislead otherwise.
 OWN_PARTS = ("actor", "critic", "loss", "env_kwargs")

@@ -84,7 +84,8 @@ def assert_same_run(path, other):
     )
     assert structure == expected
     for value, wanted in zip(ours, theirs, strict=True):
-        assert torch.equal(value, wanted) if torch.is_tensor(value) else value == wanted
+        same = torch.equal(value, wanted) if torch.is_tensor(value) else value == wanted
+        assert same, (value, wanted)
     tables = [read_metrics(folder / "metrics.csv") for folder in (path, other)]
     for name in tables[0].keys() - {"seconds", "steps_per_second"}:
         np.testing.assert_array_equal(tables[0][name], tables[1][name], err_msg=name)
