@@ -61,6 +61,8 @@ class Kernel:
         names = self._function.arg_names
         sizes = {n: x for n, x in zip(names, arguments, strict=False) if isinstance(x, int)}
         blocks = {name: BLOCKS[name] for name in names[len(arguments) :]}
+        if sizes.get("xnumel") == 1 and "XBLOCK" in blocks:  # such a kernel has no mask along x
+            blocks["XBLOCK"] = 1
         grid = GridExpr.from_meta(self._about, blocks).eval_slow(sizes | blocks)
         self._function[grid](*arguments, **blocks)
 
