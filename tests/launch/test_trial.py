@@ -94,7 +94,7 @@ class OtherActor(Forgetful):
         ({"loss": lambda *networks, **options: None}, "loss is a"),
         ({"loss": BareValue}, r"test_trial.py, line \d+. KeyError: .*bonus"),
         ({"loss": partial(own.Reporting, name="episodes")}, "scalar 'episodes', but the run has"),
-        ({"loss": Growing}, r"(?s)could not be resumed.*loss.late"),
+        ({"loss": Growing}, r'(?s)could not be resumed.*Growing.*"late"'),
         ({"recipe": td3.TD3Loss}, "or a subclass of Recipe"),
         ({"recipe": td3.TD3Recipe()}, "an instance of TD3Recipe"),
         ({"recipe": td3.OffPolicyRecipe}, "has no make_learner"),
