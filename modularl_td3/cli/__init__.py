@@ -9,7 +9,7 @@ from rich.text import Text
 
 from modularl_td3.cli import commands
 from modularl_td3.cli.parser import parse
-from modularl_td3.console import console
+from modularl_td3.console import alert
 from modularl_td3.errors import InputError, RunError
 
 
@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             arguments = parse(sys.argv[1:] if argv is None else argv)
             getattr(commands, arguments.pop("command"))(**arguments)
         except (InputError, RunError) as error:
-            console.print(f"Error: {error}")
+            alert(f"Error: {error}")
             return 2 if isinstance(error, InputError) else 1
         except KeyboardInterrupt:
             return 130
@@ -30,4 +30,4 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _show_warning(message: Warning | str, *where: object, **options: object) -> None:
-    console.print(f"Warning: {Text.from_ansi(str(message)).plain}")  # Gymnasium colours its own
+    alert(f"Warning: {Text.from_ansi(str(message)).plain}")  # Gymnasium colours its own
