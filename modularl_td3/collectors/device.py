@@ -14,6 +14,7 @@ from modularl_td3 import checks
 from modularl_td3.collectors.acting import Policy
 from modularl_td3.collectors.rollouts import make_rollout, number_new_episodes
 from modularl_td3.envs.base import BatchedEnv
+from modularl_td3.envs.info import InfoMeans
 from modularl_td3.envs.make import with_is_init
 from modularl_td3.errors import InputError
 
@@ -76,6 +77,8 @@ class DeviceCollector(BaseCollector):
             self.env, policy, self._traj_ids, usual_steps=steps, compile=compile
         )
         self.reset()
+        means = getattr(self.env, "info_means", None)  # a TransformedEnv hands this on to its base
+        self._info = means if isinstance(means, InfoMeans) else InfoMeans()
 
     @torch.no_grad()
     def collect(self, frames: int) -> TensorDictBase:
@@ -112,6 +115,10 @@ class DeviceCollector(BaseCollector):
         self.reset()
         return next_seed
 
+    def take_info(self) -> dict[str, float]:
+        """Return the mean of each number in the steps' info since the last call, as info/<key>."""
+        return self._info.take()
+
     @property
     def restorable(self) -> bool:
         """False if the env's state cannot be saved, so that `load_state_dict` has to reset it."""
@@ -127,6 +134,7 @@ class DeviceCollector(BaseCollector):
             "policy": copy.deepcopy(dict(self._module.state_dict())) if is_module else {},
             "env": snapshot,
             "inputs": None if snapshot is None else self._rollout.save(),
+            "info": self._info.state_dict(),
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -137,6 +145,7 @@ class DeviceCollector(BaseCollector):
             )
         self._frames = state_dict["frames"]
         self._traj_ids.copy_(state_dict["traj_ids"])
+        self._info.load_state_dict(state_dict.get("info", {}))
         if state_dict.get("policy"):
             self._module.load_state_dict(state_dict["policy"])
         if state_dict.get("env") is not None and self.restorable:

@@ -15,6 +15,7 @@ from torch import nn
 from modularl_td3 import checks
 from modularl_td3.collectors.serving import Job, pack, shared_tensors
 from modularl_td3.envs.gym import registry
+from modularl_td3.envs.info import InfoMeans
 from modularl_td3.envs.make import EnvSource, bind_env, resolve_device
 from modularl_td3.errors import InputError, RunError
 from modularl_td3.modules.exploration import Exploration
@@ -67,6 +68,7 @@ class WorkerPool(ABC):
         self.device = resolve_device(device)
         self._seed = seed
         self._frames = 0
+        self._info_was_taken = False  # from the workers' states, which they hear of with a request
         self._warned: set[str] = set()
         env_source = bind_env(env_source, None)
         spec = registry.find(env_source) if isinstance(env_source, str) else None
@@ -90,9 +92,10 @@ class WorkerPool(ABC):
         frames = self.frames_per_batch if frames is None else frames
         self._check_frames(frames, "frames")
         shared = shared_tensors(self.policy)
-        request = pack(("collect", (frames // self.workers, shared)))
+        request = pack(("collect", (frames // self.workers, shared, self._info_was_taken)))
         parts, self._states = zip(*self._ask([request] * self.workers), strict=True)
         self._frames += frames
+        self._info_was_taken = False
         for module in self.policy.modules():
             if isinstance(module, Exploration):
                 module.env_steps.add_(frames)
@@ -104,6 +107,17 @@ class WorkerPool(ABC):
             device=self.device,
             names=[None, "time"],
         )
+
+    def take_info(self) -> dict[str, float]:
+        """Return the mean of each number in the steps' info since the last call, as info/<key>."""
+        means = InfoMeans()
+        for state in self._states:
+            means.merge(state["info"])
+        self._states = [
+            state | {"info": {name: [0.0, 0] for name in state["info"]}} for state in self._states
+        ]
+        self._info_was_taken = True
+        return means.take()
 
     @property
     def restorable(self) -> bool:
@@ -127,7 +141,7 @@ class WorkerPool(ABC):
                 f"the collector's state is of {len(saved)} workers, but this one has "
                 f"{self.workers}. Use the saved number of workers."
             )
-        self._frames = state_dict["frames"]
+        self._frames, self._info_was_taken = state_dict["frames"], False
         for name, tensor in shared_tensors(self.policy).items():
             tensor.copy_(state_dict["policy"][name])
         seeds = enumerate(self._worker_seeds())

@@ -80,7 +80,11 @@ class Worker(BaseCollector):
         return self.state_dict()
 
     @torch.no_grad()
-    def collect(self, frames: int, shared: dict[str, Tensor]) -> tuple[Columns, dict[str, Any]]:
+    def collect(
+        self, frames: int, shared: dict[str, Tensor], info_was_taken: bool
+    ) -> tuple[Columns, dict[str, Any]]:
+        if info_was_taken:
+            self._collector.take_info()
         own = shared_tensors(self._policy)
         for name, value in shared.items():
             own[name].copy_(value)

@@ -11,6 +11,7 @@ from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
 from modularl_td3.columns import Key
+from modularl_td3.envs.info import InfoMeans
 from modularl_td3.envs.spaces import action_spec, observation_spec
 from modularl_td3.errors import InputError
 
@@ -18,7 +19,6 @@ Observation = dict[Key, Tensor]
 Snapshot = dict[str, Any]
 
 DONE_KEYS = ("done", "terminated", "truncated")
-FINAL_KEYS = ("final_obs", "final_observation")  # in the info of an env that resets within a step
 
 
 class Outcome(NamedTuple):
@@ -39,6 +39,8 @@ class BatchedEnv(EnvBase):
 
     # True when `advance` and `restart` are pure torch code that changes state only in place.
     traceable: ClassVar[bool] = False
+
+    info_means: InfoMeans | None = None  # of an environment whose steps have an info
 
     def __init__(
         self,
@@ -81,6 +83,10 @@ class BatchedEnv(EnvBase):
     def restore(self, snapshot: Snapshot) -> None:
         """Go back to a snapshot in place, so that the episodes continue bit for bit."""
         raise InputError(f"{type(self).__name__} cannot restore its state. Reset it instead.")
+
+    def reported_successes(self) -> Tensor:
+        """Return what the last step's info says of success in the rows that ended: [N], or NaN."""
+        return torch.full((self.num_envs,), torch.nan)
 
     def check_health(self) -> None:
         """Raise `RunError` if the simulation went wrong since the last check. May read the host."""

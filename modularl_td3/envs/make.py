@@ -143,7 +143,7 @@ def bind_env(env: EnvSource, env_kwargs: EnvKwargs) -> EnvSource:
     if not given:
         return env
     if callable(env):
-        if _is_tensor_env(env) and (taken := sorted(given.keys() & {"num_envs", "device"})):
+        if is_tensor_env(env) and (taken := sorted(given.keys() & {"num_envs", "device"})):
             raise InputError(f"env_kwargs has {taken[0]!r}. Give it as an argument of its own.")
         return partial(env, **given)
     if given.get(LIMIT) not in (None, -1):  # Gymnasium's own limit, and no limit
@@ -245,7 +245,7 @@ def _registered(source: str | RegisteredTask) -> RegisteredTask:
     return RegisteredTask(registry.find(source), {}) if isinstance(source, str) else source
 
 
-def _is_tensor_env(source: Callable[..., Any]) -> bool:
+def is_tensor_env(source: Any) -> bool:
     target, _ = unwrap(source)
     return isinstance(target, type) and issubclass(target, TensorEnv)
 
@@ -254,7 +254,7 @@ def call_env_function(source: Callable[..., Any], num_envs: int, device: torch.d
     """A TensorEnv subclass is told its size and device, and so is a function that needs them."""
     target, given = unwrap(source)
     told: dict[str, Any] = {"num_envs": num_envs, "device": device}
-    if not _is_tensor_env(source):  # simulators take a device by name
+    if not is_tensor_env(source):  # simulators take a device by name
         told = {k: v for k, v in (told | {"device": str(device)}).items() if k in required(source)}
     with naming_unknown(given, target, getattr(target, "__name__", "the env function")):
         return source(**told | given)

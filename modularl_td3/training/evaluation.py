@@ -5,8 +5,10 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -17,21 +19,43 @@ from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 from modularl_td3 import checks
 from modularl_td3.collectors.serving import seed_everything
 from modularl_td3.envs.base import BatchedEnv
-from modularl_td3.envs.make import EnvSource, make_evaluation_env, resolve_device
+from modularl_td3.envs.info import success_in
+from modularl_td3.envs.make import (
+    EnvSource,
+    bind_env,
+    is_tensor_env,
+    make_evaluation_env,
+    resolve_device,
+)
 from modularl_td3.errors import RunError
 from modularl_td3.policies.video import recording
 
 MOST_PARALLEL_EPISODES = 64
 LONG_EPISODE, LONGEST_EPISODE = 10_000, 100_000
 
-Steps = Iterator[tuple[Tensor, Tensor]]  # each step's rewards and done flags
+# Each step's rewards and done flags, and a way to ask whether the rows that ended succeeded.
+Steps = Iterator[tuple[Tensor, Tensor, Callable[[], Any]]]
 
 
 class EndlessEpisode(RunError):
     """An episode outlasted `LONGEST_EPISODE`."""
 
 
-def evaluate(
+class Score(NamedTuple):
+    returns: Tensor  # each episode's, undiscounted and on the CPU
+    success_rate: float | None  # None if no episode's last info has "is_success" or "success"
+
+    def metrics(self) -> dict[str, float]:
+        rate = {} if self.success_rate is None else {"eval_success_rate": self.success_rate}
+        return {"eval_return": self.returns.mean().item(), **rate}
+
+
+def evaluate(policy: nn.Module, env_source: EnvSource, **options: Any) -> Tensor:
+    """Return the returns of `score`."""
+    return score(policy, env_source, **options).returns
+
+
+def score(
     policy: nn.Module,
     env_source: EnvSource,
     *,
@@ -39,14 +63,20 @@ def evaluate(
     device: torch.device | str,
     seed: int | None,
     video: str | Path | None = None,
-) -> Tensor:
-    """Return each episode's undiscounted return, on the CPU. `video` records the first episode.
+    num_envs: int | None = None,
+) -> Score:
+    """A copy of the policy acts, so its state and the global random states stay as they were.
 
-    A copy of the policy acts, so its state and the global random states stay as they were.
+    Args:
+        video: Records the first episode there.
+        num_envs: The most environments to open at once. A `TensorEnv` is one, whatever its rows.
     """
     episodes = checks.count("episodes", episodes, least=1)
     device = resolve_device(device)
-    rounds = math.ceil(episodes / MOST_PARALLEL_EPISODES)
+    env_source = bind_env(env_source, None)
+    usual = math.ceil(episodes / math.ceil(episodes / MOST_PARALLEL_EPISODES))  # in equal rounds
+    allowed = usual if num_envs is None else checks.count("num_envs", num_envs, least=1)
+    is_limited = allowed < usual and not is_tensor_env(env_source)
     with ExitStack() as stack:
         # A user's env may draw from the global generators.
         stack.callback(GlobalRNGState().load_state_dict, GlobalRNGState().state_dict())
@@ -56,33 +86,43 @@ def evaluate(
         stack.enter_context(set_exploration_type(ExplorationType.DETERMINISTIC))
         env = make_evaluation_env(
             env_source,
-            num_envs=math.ceil(episodes / rounds),
+            num_envs=allowed if is_limited else usual,
             device=device,
             seed=seed,
             render=video is not None,
         )
         stack.callback(env.close, raise_if_closed=False)
         policy = copy.deepcopy(policy).to(env.device).eval()
-        returns = []
+        rounds = []
         for played in range(0, episodes, env.batch_size[0]):
+            if played and is_limited and seed is not None:
+                env.set_seed(seed + played)  # as the rows would have had, side by side
             with recording(env, None if played else video) as add_frame:
-                returns.append(_first_returns(env, policy, episodes - played, add_frame))
+                rounds.append(_first_episodes(env, policy, episodes - played, add_frame))
         if isinstance(env, BatchedEnv):
             env.check_health()
-    return torch.cat(returns).float().cpu()
+    returns, successes = map(torch.cat, zip(*rounds, strict=True))
+    # An env may mention success only where there is one.
+    rate = successes.nan_to_num().bool().double().mean().item()
+    return Score(returns.float(), None if successes.isnan().all() else rate)
 
 
-def _first_returns(
+def _first_episodes(
     env: EnvBase, policy: nn.Module, wanted: int, add_frame: Callable[[], None]
-) -> Tensor:
-    """Wait for each row's first episode: taking the first to end would favour short ones."""
+) -> tuple[Tensor, Tensor]:
+    """Return the return and the success, or NaN, of each row's first episode.
+
+    Taking the first episodes to end would favour short ones.
+    """
     rows = min(wanted, env.batch_size[0])
     returns = torch.zeros(rows, dtype=torch.float64)
+    successes = torch.full_like(returns, torch.nan)
     running = torch.ones(rows, dtype=torch.bool)
     start = env.reset()
     add_frame()
     play = _play_batched if isinstance(env, BatchedEnv) else _play_torchrl
-    for step, (reward, done) in enumerate(islice(play(env, policy, start), LONGEST_EPISODE)):
+    steps = islice(play(env, policy, start), LONGEST_EPISODE)
+    for step, (reward, done, succeeded) in enumerate(steps):
         if step == LONG_EPISODE:
             warnings.warn(
                 f"An evaluation episode has passed {step:,} steps. Does it have a time limit?",
@@ -92,9 +132,12 @@ def _first_returns(
         returns += reward.reshape(-1)[:rows].cpu() * running
         if running[0]:
             add_frame()
-        running &= ~done.reshape(-1)[:rows].cpu()
-        if not running.any():
-            return returns
+        if (ending := running & done.reshape(-1)[:rows].cpu()).any():
+            reported = torch.as_tensor(succeeded()).reshape(-1)[:rows]
+            successes = reported.to(successes).where(ending, successes)
+            running &= ~ending
+            if not running.any():
+                return returns, successes
     raise EndlessEpisode(
         f"An evaluation episode has not ended after {LONGEST_EPISODE:,} steps. Give the "
         "environment a time limit, as with gymnasium.wrappers.TimeLimit, or set eval_every to 0."
@@ -105,7 +148,7 @@ def _play_batched(env: BatchedEnv, policy: nn.Module, current: TensorDictBase) -
     while True:
         observation, reward, terminated, truncated = env.advance(_act(policy, current))
         done = terminated | truncated
-        yield reward, done
+        yield reward, done, env.reported_successes
         if done.any():
             observation = env.restart(done)
         current = TensorDict(observation | {"is_init": done}, batch_size=env.batch_size)
@@ -115,7 +158,8 @@ def _play_torchrl(env: EnvBase, policy: nn.Module, current: TensorDictBase) -> S
     while True:
         _act(policy, current)
         step, current = env.step_and_maybe_reset(current)
-        yield step["next", env.reward_key], step["next", "done"]
+        after = step["next"]
+        yield after[env.reward_key], after["done"], partial(success_in, after)
 
 
 def _act(policy: nn.Module, current: TensorDictBase) -> Tensor:

@@ -148,3 +148,17 @@ def test_a_video_that_cannot_be_made_says_why_and_leaves_no_file(tmp_path, monke
     with pytest.raises(InputError, match="'video' extra"):
         record(video=tmp_path / "episode.mp4")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("num_envs", [1, 2])
+def test_a_limit_on_open_envs_changes_no_episode(num_envs):
+    built, closed, most = [], [], 0
+
+    def robot():
+        nonlocal most
+        built.append(Countdown(closed=closed))
+        most = max(most, len(built) - len(closed))
+        return built[-1]
+
+    assert evaluate(ECHO, robot, episodes=5, num_envs=num_envs).tolist() == [1, 2, 3, 4, 5]
+    assert (most, len(closed)) == (num_envs, len(built))

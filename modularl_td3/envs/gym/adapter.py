@@ -10,6 +10,7 @@ from gymnasium.spaces import Discrete
 from torch import Tensor
 
 from modularl_td3.envs.base import BatchedEnv, Observation, Outcome
+from modularl_td3.envs.info import InfoMeans
 from modularl_td3.envs.spaces import leaves
 from modularl_td3.errors import InputError
 
@@ -22,6 +23,8 @@ class GymnasiumAdapter(BatchedEnv):
     `advance` and `restart` hand out copies of them; `DeviceCollector` reads them directly.
     The simulation runs on the CPU. On another device, tensors are copied there and back.
     """
+
+    info_means: InfoMeans
 
     def __init__(
         self,
@@ -46,6 +49,8 @@ class GymnasiumAdapter(BatchedEnv):
         self.rewards = np.zeros(num_envs, np.float32)
         self.terminations = np.zeros(num_envs, np.bool_)
         self.truncations = np.zeros(num_envs, np.bool_)
+        self.info_means = InfoMeans()
+        self._successes = np.full(num_envs, np.nan)
 
     @abstractmethod
     def step_arrays(self, actions: np.ndarray) -> bool:
@@ -63,6 +68,9 @@ class GymnasiumAdapter(BatchedEnv):
     def restart(self, mask: Tensor) -> Observation:
         self.reset_arrays(mask.numpy(force=True).flatten())
         return self._observation()
+
+    def reported_successes(self) -> Tensor:
+        return torch.tensor(self._successes)
 
     def frame(self) -> np.ndarray:
         """Draw environment 0 as an [H, W, 3] uint8 array."""

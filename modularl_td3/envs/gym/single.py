@@ -1,6 +1,6 @@
 """A list of plain Gymnasium environments, stepped one after the other."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -10,6 +10,7 @@ import torch
 from modularl_td3.envs.base import Snapshot
 from modularl_td3.envs.gym import state
 from modularl_td3.envs.gym.adapter import GymnasiumAdapter, cannot_draw
+from modularl_td3.envs.info import scalars_of, success_in
 from modularl_td3.errors import InputError
 
 
@@ -35,11 +36,15 @@ class GymnasiumEnvs(GymnasiumAdapter):
         actions = self._in_space(actions)
         ended = False
         for row, env in enumerate(self.envs):
-            observation, reward, terminated, truncated, _ = _returned(env.step(actions[row]), 5)
+            observation, reward, terminated, truncated, info = _returned(env.step(actions[row]), 5)
             self.rewards[row : row + 1] = reward  # a slice takes a reward of shape (1,) too
             self.terminations[row], self.truncations[row] = terminated, truncated
             self._write(row, observation)
-            ended = ended or terminated or truncated
+            scalars = {}
+            if info and isinstance(info, Mapping):
+                self.info_means.add(scalars := scalars_of(info))
+            if terminated or truncated:
+                ended, self._successes[row] = True, success_in(scalars)
         return ended
 
     def reset_arrays(self, rows: np.ndarray) -> None:

@@ -18,9 +18,9 @@ from gymnasium.vector.utils import iterate
 from gymnasium.wrappers import TransformObservation
 from gymnasium.wrappers.vector import NormalizeObservation
 
-from modularl_td3.envs.base import FINAL_KEYS
 from modularl_td3.envs.gym.adapter import GymnasiumAdapter, cannot_draw
 from modularl_td3.envs.gym.single import GymnasiumEnvs
+from modularl_td3.envs.info import FINAL_KEYS, columns_of, success_in
 from modularl_td3.errors import InputError
 
 
@@ -63,6 +63,9 @@ class GymnasiumVectorEnv(GymnasiumAdapter):
                 self._restarted[row] = observation
                 observation = self._final(info, row)
             self._write(row, observation)
+        columns = columns_of(info, ended) if info else {}
+        self.info_means.add_columns(columns)
+        self._successes[:] = success_in(columns)
         return bool(ended.any())
 
     def reset_arrays(self, rows: np.ndarray) -> None:

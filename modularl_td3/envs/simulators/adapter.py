@@ -8,7 +8,8 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from modularl_td3.envs.base import FINAL_KEYS, BatchedEnv, Observation, Outcome
+from modularl_td3.envs.base import BatchedEnv, Observation, Outcome
+from modularl_td3.envs.info import FINAL_KEYS, InfoMeans, columns_of, success_in
 from modularl_td3.envs.simulators.contracts import attribute, read_contract
 from modularl_td3.envs.simulators.spaces import (
     action_space_of,
@@ -53,6 +54,8 @@ class SimulatorEnv(BatchedEnv):
         marks_time_outs: False spares the NaN, for a caller that leaves those rows out itself.
     """
 
+    info_means: InfoMeans
+
     def __init__(
         self,
         simulator: Any,
@@ -94,6 +97,8 @@ class SimulatorEnv(BatchedEnv):
         self._no_rows = torch.zeros(num_envs, 1, dtype=torch.bool, device=device)
         self._restarted: Tensor | None = None  # the rows that the last step reset, until asked for
         self._pending_seed: int | None = None
+        self.info_means = InfoMeans()
+        self._successes: Any = torch.nan
         self.is_closed = False
         _in_use[id(_core(simulator))] = self
 
@@ -111,8 +116,12 @@ class SimulatorEnv(BatchedEnv):
             terminated, truncated = terminated | truncated, torch.zeros_like(truncated)
         before = self._current
         after = self._current = self._read(step[0])
+        ended = terminated | truncated
+        columns = columns_of(step[4], ended[:, 0]) if step[4] else {}
+        self.info_means.add_columns(columns)
+        self._successes = success_in(columns)
         if self.contract.resets_itself:
-            ended = self._restarted = terminated | truncated
+            self._restarted = ended
             after = _where(ended, self._finals(step[4], ended) or before, after)
         if self.marks_time_outs:
             blank = {key: torch.nan for key, value in after.items() if value.is_floating_point()}
@@ -125,6 +134,9 @@ class SimulatorEnv(BatchedEnv):
             self._reset_rows(mask, done_already=self._no_rows)
         self._restarted = None
         return {key: value.clone() for key, value in self._current.items()}
+
+    def reported_successes(self) -> Tensor:
+        return torch.as_tensor(self._successes).expand(self.num_envs).clone()
 
     def check_health(self) -> None:
         if self._missed:
