@@ -14,7 +14,8 @@ from torchrl.envs import EnvBase, TransformedEnv
 from modularl_td3 import checks
 from modularl_td3.errors import InputError, suggest
 from modularl_td3.modules.bounds import ActionBounds
-from modularl_td3.modules.entries import Entry, choose
+from modularl_td3.modules.entries import Entry, choose, dotted, joined, size_of
+from modularl_td3.modules.images import is_image
 
 BOOKKEEPING = frozenset({"is_init", "step_count", "traj_count", "episode_reward"})
 # Functions of torch.nn.functional
@@ -50,6 +51,10 @@ class Architecture:
     history_size: int = 64
     activation: str = "relu"
     layer_norm: bool = False
+    flat_images: bool = False
+    frame_stack: int = 1
+    encoder_channels: int = 32
+    encoder_size: int = 50
     actor_keys: tuple[NestedKey, ...] | None = None  # None is all of them
     critic_keys: tuple[NestedKey, ...] | None = None
     side: Literal["actor", "critic"] = "actor"
@@ -75,12 +80,15 @@ class Architecture:
         for name in ("actor_keys", "critic_keys"):
             if (keys := getattr(self, name)) is not None:
                 object.__setattr__(self, name, choose(name, keys, self.observations))
+        for name in ("frame_stack", "encoder_channels", "encoder_size"):
+            checks.count(name, getattr(self, name), least=1)
         self._check_history()
 
     def _check_history(self) -> None:
         checks.count("history", self.history, least=0)
+        written = [window.key for window in self.kept]
         for entry in self.observations:
-            if self.history and entry.key in map(self._window_key, ("actor", "critic")):
+            if entry.key in written:
                 raise InputError(
                     f"the observation has an entry named {entry.key!r}, the key that a window is "
                     "written to. Rename it with gymnasium.wrappers.TransformObservation."
@@ -147,11 +155,27 @@ class Architecture:
     @property
     def input_keys(self) -> list[NestedKey]:
         """The keys that this side's networks read, besides a critic's action."""
-        return [self.window_key] if self.history else self.observation_keys
+        entries = self.images if self.history else self.observed
+        window = [self.window_key] if self.history and self.vectors else []
+        return [*window, *(self.stacks.get(entry, entry).key for entry in entries)]
+
+    @property
+    def images(self) -> tuple[Entry, ...]:
+        """The observed entries that go through a convolutional encoder."""
+        return tuple(filter(self._is_image, self.observed))
+
+    @property
+    def vectors(self) -> tuple[Entry, ...]:
+        """The other observed entries, which are flattened and joined."""
+        return self._vectors(self.side)
+
+    @property
+    def vector_size(self) -> int:
+        return size_of(self.vectors)
 
     @property
     def observation_size(self) -> int:
-        return sum(math.prod(entry.shape) for entry in self.observed)
+        return size_of(self.observed)
 
     @property
     def action_size(self) -> int:
@@ -167,25 +191,54 @@ class Architecture:
     def windows(self) -> dict[str, Self]:
         """The key of each window that collection keeps, and the side that it is filled for."""
         sides = (self.for_actor(), self.for_critic()) if self.history else ()
-        return {side.window_key: side for side in sides}
+        return {side.window_key: side for side in sides if side.vectors}
+
+    @property
+    def stacks(self) -> dict[Entry, Entry]:
+        """Each image that either side sees, and the entry that holds its last frames, if any."""
+        frames = self.history or self.frame_stack
+        return {
+            image: Entry(_stack_key(image), (frames, *image.shape), image.dtype)
+            for image in (*self._seen_by("actor"), *self._seen_by("critic"))
+            if frames > 1 and self._is_image(image)
+        }
+
+    @property
+    def kept(self) -> tuple[Entry, ...]:
+        """All that a `HistoryWindow` keeps from step to step: windows, then stacks of frames."""
+        sides = [side for side in ("actor", "critic") if self.history and self._vectors(side)]
+        shapes = {self._window_key(side): self._window_shape(side) for side in sides}
+        return (*(Entry(key, shape) for key, shape in shapes.items()), *self.stacks.values())
 
     @property
     def window_shape(self) -> tuple[int, int]:
         """The shape of one environment's window. The last feature marks the filled rows."""
-        return self.history, self.observation_size + 1
+        return self._window_shape(self.side)
 
     def flatten(self, observations: Sequence[Tensor | None], dtype: torch.dtype) -> Tensor:
         """Join the tensors of `observation_keys` into one of shape [..., observation_size]."""
-        pairs = zip(self.observed, observations, strict=True)
-        parts = [entry.flatten(value).to(dtype) for entry, value in pairs]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
+        values = dict(zip(self.observation_keys, observations, strict=True))
+        return joined(self.observed, values, dtype)
+
+    def _is_image(self, entry: Entry) -> bool:
+        return not self.flat_images and is_image(entry)
+
+    def _vectors(self, side: str) -> tuple[Entry, ...]:
+        return tuple(entry for entry in self._seen_by(side) if not self._is_image(entry))
+
+    def _window_shape(self, side: str) -> tuple[int, int]:
+        return self.history, size_of(self._vectors(side)) + 1
 
     def _seen_by(self, side: str) -> tuple[Entry, ...]:
         keys = self.critic_keys if side == "critic" else self.actor_keys
         return tuple(entry for entry in self.observations if keys is None or entry.key in keys)
 
     def _window_key(self, side: str) -> str:
-        return "history" if self._seen_by(side) == self._seen_by("actor") else "critic_history"
+        return "history" if self._vectors(side) == self._vectors("actor") else "critic_history"
+
+
+def _stack_key(image: Entry) -> str:
+    return dotted(image.key).replace(".", "_") + "_frames"
 
 
 def _declared(env: EnvBase, name: str) -> Sequence[NestedKey]:

@@ -1,9 +1,11 @@
 """The tensors that make up an observation, and choosing among them by key."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from tensordict import NestedKey
 from torch import Tensor
 
@@ -32,6 +34,22 @@ class Entry:
         """[..., *shape] -> [..., size]"""
         value = self.check(value)
         return value.flatten(-len(self.shape)) if self.shape else value.unsqueeze(-1)
+
+    def zeros(self, *batch: int) -> Tensor:
+        return torch.zeros((*batch, *self.shape), dtype=getattr(torch, self.dtype))
+
+
+Values = Mapping[NestedKey, Tensor | None]
+
+
+def size_of(entries: Sequence[Entry]) -> int:
+    return sum(math.prod(entry.shape) for entry in entries)
+
+
+def joined(entries: Sequence[Entry], values: Values, dtype: torch.dtype) -> Tensor:
+    """Flatten the values of these entries into one tensor of shape [..., size]."""
+    parts = [entry.flatten(values.get(entry.key)).to(dtype) for entry in entries]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
 
 
 def dotted(key: NestedKey) -> str:

@@ -19,9 +19,9 @@ class EnvState(nn.Module):
 
     value: Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, dtype: torch.dtype | None = None) -> None:
         super().__init__()
-        self.register_buffer("value", torch.zeros(0))
+        self.register_buffer("value", torch.zeros(0, dtype=dtype))
         self.register_load_state_dict_pre_hook(_take_saved_shape)
 
     def forward(self, shape: tuple[int, ...], like: Tensor) -> Tensor:

@@ -1,14 +1,14 @@
 """A sliding window over the last observations, and the transformer that reads it."""
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from modularl_td3.errors import InputError
 from modularl_td3.modules.architecture import Architecture
-from modularl_td3.modules.entries import Entry
+from modularl_td3.modules.entries import Entry, Values, joined, size_of
 from modularl_td3.modules.env_state import EnvState, episode_starts
 from modularl_td3.modules.normalizer import RunningNormalizer
 
@@ -22,11 +22,30 @@ def slide(window: Tensor, observation: Tensor) -> Tensor:
     return torch.cat([window[..., 1:, :], newest], dim=-2)
 
 
+def advance(architecture: Architecture, entries: Values) -> dict[NestedKey, Tensor]:
+    """Return each of `architecture.kept`, given the one before and the newest observations."""
+    before = {entry.key: entry.check(entries.get(entry.key)) for entry in architecture.kept}
+    after: dict[NestedKey, Tensor] = {
+        key: slide(before[key], joined(side.vectors, entries, before[key].dtype))
+        for key, side in architecture.windows.items()
+    }
+    for image, stack in architecture.stacks.items():
+        time, old = -len(stack.shape), before[stack.key]
+        newest = image.check(entries.get(image.key)).unsqueeze(time)
+        if newest.dtype != old.dtype:
+            raise InputError(
+                f"{image.key!r} is {newest.dtype}, but an image must be uint8, from 0 to 255."
+            )
+        after[stack.key] = torch.cat([old.narrow(time, 1, stack.shape[0] - 1), newest], dim=time)
+    return after
+
+
 class HistoryWindow(TensorDictModuleBase):
     """Writes "history": each environment's last observations in this episode, newest last.
 
     It has shape [..., H, d+1]. The last feature is 1 in a filled row; an empty row is all zeros.
     A critic that observes other entries than the actor gets its own window, "critic_history".
+    The last frames of an image "camera" go to "camera_frames", which is black before the first.
 
     >>> from tensordict import TensorDict
     >>> window = HistoryWindow(Architecture(observations=(Entry("observation", (1,)),), history=2))
@@ -36,38 +55,55 @@ class HistoryWindow(TensorDictModuleBase):
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
-        if not architecture.history:
-            raise InputError("history is 0, so there is no window to keep. Set it to 1 or more.")
+        if not architecture.kept:
+            raise InputError(
+                "history is 0, so there is no window to keep. Set it to 1 or more, or for images "
+                "set frame_stack to 2 or more."
+            )
         self.architecture = architecture
-        self._sides = architecture.windows
-        observed = (key for side in self._sides.values() for key in side.observation_keys)
-        self.in_keys = [*dict.fromkeys(observed), "is_init"]
-        self.out_keys = list(self._sides)
-        self.window = EnvState()
-        self.critic_window = EnvState() if len(self._sides) > 1 else None
+        self._kept, sides = architecture.kept, architecture.windows
+        vectors = (entry for side in sides.values() for entry in side.vectors)
+        self._observed = list(dict.fromkeys([*vectors, *architecture.stacks]))
+        self.in_keys = [*(entry.key for entry in self._observed), "is_init"]
+        self.out_keys = [entry.key for entry in self._kept]
+        self.window = EnvState() if "history" in sides else None
+        self.critic_window = EnvState() if "critic_history" in sides else None
+        self.stacks = nn.ModuleList(EnvState(torch.uint8) for _ in architecture.stacks)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        for key, side in self._sides.items():
-            observation = self._observation(side, tensordict)
-            batch = observation.shape[:-1]
-            is_init = episode_starts(tensordict, batch, ndim=len(batch) + 2)
-            kept = self.window if key == "history" else self.critic_window
-            assert kept is not None
-            window = kept((*batch, *side.window_shape), observation)
-            history = slide(window.masked_fill(is_init, 0), observation)
-            window.copy_(history.detach())
-            tensordict.set(key, history)
+        entries, first = self._observations(tensordict), self._observed[0]
+        observation = first.check(entries[first.key])
+        batch = observation.shape[: observation.ndim - len(first.shape)]
+        states = [*filter(None, (self.window, self.critic_window)), *self.stacks]
+        kept = {}
+        for entry, state in zip(self._kept, states, strict=True):
+            shape = (*batch, *entry.shape)
+            kept[entry.key] = state(shape, state.value.to(observation.device))
+            is_init = episode_starts(tensordict, batch, ndim=len(shape))
+            entries[entry.key] = kept[entry.key].masked_fill(is_init, 0)
+        for key, window in advance(self.architecture, entries).items():
+            kept[key].copy_(window.detach())
+            tensordict.set(key, window)
         return tensordict
 
     def add_next(self, batch: TensorDictBase) -> TensorDictBase:
         """Write ("next", "history") into a collected batch. The kept windows do not change."""
-        for key, side in self._sides.items():
-            batch.set(("next", key), slide(batch[key], self._observation(side, batch["next"])))
+        entries = self._observations(batch["next"]) | {key: batch[key] for key in self.out_keys}
+        for key, window in advance(self.architecture, entries).items():
+            batch.set(("next", key), window)
         return batch
 
-    def _observation(self, side: Architecture, tensordict: TensorDictBase) -> Tensor:
-        values = [tensordict.get(key, None) for key in side.observation_keys]
-        return side.flatten(values, self.window.value.dtype)
+    def columns(self, key: NestedKey) -> dict[str, slice]:
+        """Return the windows that hold an entry of the observation, each with its features."""
+        return {
+            name: slice(size_of(side.vectors[:place]), size_of(side.vectors[: place + 1]))
+            for name, side in self.architecture.windows.items()
+            for place, entry in enumerate(side.vectors)
+            if entry.key == key
+        }
+
+    def _observations(self, tensordict: TensorDictBase) -> dict[NestedKey, Tensor | None]:
+        return {entry.key: tensordict.get(entry.key, None) for entry in self._observed}
 
 
 class HistoryEncoder(nn.Module):
@@ -79,7 +115,7 @@ class HistoryEncoder(nn.Module):
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
-        width, token_size = architecture.history_size, 2 * architecture.observation_size
+        width, token_size = architecture.history_size, 2 * architecture.vector_size
         self.size = width + token_size
         self.entry = Entry(architecture.window_key, architecture.window_shape)
         self.normalizer = RunningNormalizer(token_size) if architecture.normalize else None

@@ -12,8 +12,9 @@ from modularl_td3 import checks
 from modularl_td3.errors import InputError
 from modularl_td3.modules.architecture import Architecture
 from modularl_td3.modules.bounds import ActionBounds
-from modularl_td3.modules.entries import Entry
+from modularl_td3.modules.entries import Entry, joined
 from modularl_td3.modules.history import HistoryEncoder
+from modularl_td3.modules.images import ImageEncoder
 from modularl_td3.modules.normalizer import RunningNormalizer
 
 
@@ -111,15 +112,25 @@ class Network(nn.Module):
     def __init__(self, architecture: Architecture, outputs: int, *, extra_inputs: int = 0) -> None:
         super().__init__()
         self.architecture = architecture
+        self._keys, self._vectors = tuple(architecture.input_keys), architecture.vectors
         self.encoder: nn.Module = nn.Identity()
-        size = architecture.observation_size
-        if architecture.history:
+        size = architecture.vector_size
+        if size and architecture.history:
             self.encoder = HistoryEncoder(architecture)
             size = self.encoder.size
-        elif architecture.normalize:
+        elif size and architecture.normalize:
             self.encoder = RunningNormalizer(size)
+        self.cameras = nn.ModuleList(
+            ImageEncoder(
+                image,
+                architecture.stacks.get(image, image),
+                channels=architecture.encoder_channels,
+                size=architecture.encoder_size,
+            )
+            for image in architecture.images
+        )
         self.mlp = MLP(
-            size + extra_inputs,
+            size + len(self.cameras) * architecture.encoder_size + extra_inputs,
             architecture.hidden_sizes,
             outputs,
             dense=architecture.dense,
@@ -131,9 +142,13 @@ class Network(nn.Module):
         return self.mlp(self.features(*inputs))
 
     def features(self, *inputs: Tensor) -> Tensor:
-        if self.architecture.history:
-            return self.encoder(*inputs)
-        return self.encoder(self.architecture.flatten(inputs, self.dtype))
+        values = dict(zip(self._keys, inputs, strict=True))
+        parts = [camera(values[camera.source.key]) for camera in self.cameras]
+        if self._vectors and self.architecture.history:
+            parts.append(self.encoder(inputs[0]))
+        elif self._vectors:
+            parts.append(self.encoder(joined(self._vectors, values, self.dtype)))
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
 
     @property
     def dtype(self) -> torch.dtype:
