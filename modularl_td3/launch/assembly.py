@@ -16,7 +16,8 @@ from modularl_td3.envs.gym import pitfalls
 from modularl_td3.envs.gym.adapter import GymnasiumAdapter
 from modularl_td3.envs.make import EnvSource, bind_env, call_env_function, make_env, resolve_device
 from modularl_td3.errors import InputError
-from modularl_td3.launch.precision import tf32_allowed
+from modularl_td3.launch.limits import require_memory
+from modularl_td3.launch.precision import require_usual_defaults, tf32_allowed
 from modularl_td3.launch.resolve import complete, with_parts_imported
 from modularl_td3.launch.simulators import fitted_to_simulator, simulator_options
 from modularl_td3.launch.trial import tried
@@ -40,6 +41,7 @@ class Assembly:
 def assembled(recipe: Recipe, *, trial: bool = False) -> Iterator[Assembly]:
     """Environments and workers end with the block, and PyTorch gets its settings back."""
     assert recipe.env is not None and recipe.num_envs is not None
+    require_usual_defaults()
     source = bind_env(recipe.env, recipe.env_kwargs)
     device = resolve_device(recipe.device)
     seed_everything(recipe.seed)
@@ -65,6 +67,7 @@ def assembled(recipe: Recipe, *, trial: bool = False) -> Iterator[Assembly]:
 
         spaces = Spaces.of(env, recipe, device)
         _require_fitting_actions(recipe, spaces)
+        require_memory(recipe, spaces)
         if trial:
             recipe = tried(recipe, spaces)
             spaces = spaces.sized_by(recipe)

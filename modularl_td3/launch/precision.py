@@ -1,9 +1,25 @@
-"""TensorFloat-32 for the length of a run."""
+"""PyTorch's global settings that a run depends on."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+
+from modularl_td3.errors import InputError
+
+
+def require_usual_defaults() -> None:
+    """Environments, replay and the stored formats all count on these."""
+    for name, value, usual in (
+        ("dtype", torch.get_default_dtype(), torch.float32),
+        ("device", torch.get_default_device().type, "cpu"),
+    ):
+        if value != usual:
+            raise InputError(
+                f"PyTorch's default {name} is {value}, but a run needs it to be {usual}. Call "
+                f"torch.set_default_{name}({usual!r}) first"
+                + (", and give the run its device=." if name == "device" else ".")
+            )
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from typing import Any
 
 from modularl_td3.console import console
 from modularl_td3.errors import InputError, suggest
+from modularl_td3.launch.limits import require_within_limits
 from modularl_td3.recipes.base import Recipe
 from modularl_td3.recipes.catalog import RECIPES, find_recipe
 from modularl_td3.settings.declaration import settings_of
@@ -39,10 +40,11 @@ def resolve(*layers: Mapping[str, Any]) -> Recipe:
         origins |= dict.fromkeys(layer, rank)
     recipe = replace(kind(**values), recipe=name)
     _refuse_ignored(recipe, origins)
+    require_within_limits(recipe)
     recipe = _with_envs(recipe, origins)
 
     used = [key for key in applied(recipe) if origins.get(key) == 0]
-    if used:
+    if used and not recipe.quiet:
         listed = ", ".join(f"{key} {as_text(getattr(recipe, key))}" for key in used)
         console.print(f"Preset for {name} on this task (--no-preset drops it): {listed}")
     return recipe

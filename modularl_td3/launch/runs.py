@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from modularl_td3.collectors.processes import exit_if_imported_by_worker
-from modularl_td3.console import console
+from modularl_td3.console import console, muted
 from modularl_td3.envs.make import EnvSource
 from modularl_td3.errors import InputError
 from modularl_td3.launch.assembly import Assembly, assembled
@@ -54,7 +54,8 @@ def train(
         recipe: A built-in recipe's name, a subclass of `Recipe`, or "module:Name".
         steps, num_envs: None takes the preset's or the recipe's, which is one env for most.
         out: The run's folder. By default a new one under `runs/`.
-        callback: Called with the `Run` after each batch has been learned from.
+        callback: Called with the `Run` after each batch has been learned from. It may call
+            `run.stop()`. If it raises, the run is saved first.
         actor, critic: Functions from an `Architecture` to a `TensorDictModule`, or "module:name".
         loss: A class with `TD3Loss`'s arguments, a partial of one, or "module:Name(weight=0.1)".
         env_kwargs: Arguments for `gym.make`, or for the function that builds the environment.
@@ -75,6 +76,7 @@ def resume(
     checkpoint: int | None = None,
     device: torch.device | str | None = None,
     callback: Callback | None = None,
+    quiet: bool = False,
     **objects: Any,
 ) -> Run:
     """Go on with the run in a folder, as if it had never stopped.
@@ -83,13 +85,14 @@ def resume(
         steps: A new total for the run.
         checkpoint: The step to go on from, if not the latest.
         device: Where to go on, if not where the run was.
+        quiet: Print nothing but warnings.
         objects: What the run was given that its settings file cannot name, such as a lambda, under
             the same name: `env`, `env_kwargs`, `recipe`, `actor`, `critic`, `loss`,
             `success_predicate` or `logger`.
     """
     exit_if_imported_by_worker()
     objects = _given(**objects)
-    with RunFolder.open(path) as folder:
+    with muted(quiet), RunFolder.open(path) as folder:
         saved = moved(read_settings(folder.settings), device)
         recipe = resolve(saved | objects | _given(steps=steps))
         require_standing_in(objects, saved, recipe)
@@ -106,6 +109,8 @@ def resume(
                     f"done {state['step']:,}. Give more than that."
                 )
             recipe = with_its_simulator(recipe, state)
+            if recipe.steps > state["settings"]["steps"]:
+                state["latest_return"] = None  # or stop_at_return would end it at once
         with assembled(recipe) as assembly:
             if state is None:  # it was killed before its first checkpoint
                 recipe.fill_replay(assembly.algorithm, assembly.spaces)
@@ -121,7 +126,7 @@ def start(recipe: Recipe, out: str | Path | None, callback: Callback | None = No
     """Whatever can be refused is refused before the folder is made."""
     exit_if_imported_by_worker()
     check_logger(recipe.logger)
-    with assembled(recipe, trial=True) as assembly:
+    with muted(recipe.quiet), assembled(recipe, trial=True) as assembly:
         transitions = recipe.fill_replay(assembly.algorithm, assembly.spaces)
         saved = saved_settings(assembly.recipe)
         path = out or default_path(saved["env"], recipe.recipe, recipe.seed)
@@ -140,7 +145,14 @@ def _run(
     recipe, algorithm = assembly.recipe, assembly.algorithm
     if reason := recipe.why_idle():
         warnings.warn(f"Nothing will be learned: {reason}.", stacklevel=1)
-    run = Run(folder.path, algorithm, assembly.env_source, recipe.seed, assembly.spaces.device)
+    run = Run(
+        folder.path,
+        algorithm,
+        assembly.env_source,
+        seed=recipe.seed,
+        device=assembly.spaces.device,
+        envs_at_once=max(recipe.num_envs or 1, recipe.eval_episodes if recipe.eval_every else 1),
+    )
     cadence = Cadence(**{field.name: getattr(recipe, field.name) for field in fields(Cadence)})
     with ExitStack() as cleanup:
         logger = make_logger(recipe.logger, folder)

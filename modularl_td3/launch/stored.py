@@ -15,10 +15,12 @@ from modularl_td3.storage.folder import RunFolder
 
 # What a run may change when it is resumed. All else is baked into its checkpoint.
 ADJUSTABLE = {
-    *("steps", "compile", "threads", "ray_address", "logger"),
+    *("steps", "compile", "threads", "ray_address", "logger", "quiet", "stop_at_return"),
     *("device", "bf16", "tf32"),
     *("log_every", "eval_every", "eval_episodes", "checkpoint_every"),
 }
+# These take other names too, so that parentheses mark a function.
+NAMED_FUNCTIONS = ("env", "success_predicate")
 
 
 def saved_settings(recipe: Recipe) -> Values:
@@ -26,6 +28,8 @@ def saved_settings(recipe: Recipe) -> Values:
     known = settings_of(type(recipe))
     saved: Values = {}
     for name, value in applied(recipe).items():
+        if name == "quiet":  # it belongs to the call, not to the run
+            continue
         if known[name].is_part:
             saved[name] = short_name(value)
         elif known[name].kind is dict:
@@ -48,7 +52,8 @@ def require_same(then: Values, now: Values, recipe: Recipe, folder: RunFolder) -
         if repr(current) != repr(value) and current != value:  # NaN is not itself
             raise InputError(
                 f"{name} is now {current!r}, but the run was trained with {value!r}. Put that "
-                f"back, or start a new run with --config {folder.settings}."
+                f"back, or start a new run with --config {folder.settings}, and with "
+                f"--init-from {folder.path} to keep its networks."
             )
 
 
@@ -56,9 +61,10 @@ def require_standing_in(objects: Values, saved: Values, recipe: Recipe) -> None:
     """An object that is passed to `resume` takes the place of a name that cannot be imported."""
     known, now = settings_of(type(recipe)), saved_settings(recipe)
     for name in objects:
-        if known[name].rule.takes_objects:
+        is_function = name in NAMED_FUNCTIONS
+        if known[name].rule.takes_objects and not is_function:
             continue
-        if not (name == "recipe" or known[name].is_part or known[name].kind is dict):
+        if not (name == "recipe" or is_function or known[name].is_part or known[name].kind is dict):
             raise InputError(
                 f"{name} is not an argument of resume. A resumed run takes its settings from its "
                 "settings.toml."
@@ -67,7 +73,8 @@ def require_standing_in(objects: Values, saved: Values, recipe: Recipe) -> None:
         if not _may_replace(name, then, given):
             raise InputError(
                 f"{name} is {given or 'the default'}, but the run was trained with "
-                f"{then or 'the default'}. Leave {name} out, or start a new run."
+                f"{then or 'the default'}. Leave {name} out, or start a new run from this one's "
+                "networks with init_from."
             )
 
 
@@ -86,8 +93,10 @@ def _may_replace(name: str, stored: Any, given: Any) -> bool:
         return True
     if not re.match(r"[\w.]+:", str(stored)):  # a table, a built-in recipe or the recipe's own part
         return False
-    try:
-        return short_name(import_named(name, stored)) == given  # it may have several names
+    if name in NAMED_FUNCTIONS and not stored.endswith(")"):  # module:Id
+        return False
+    try:  # it may have several names
+        return short_name(import_named(name, stored)) == short_name(str(given))
     except InputError:  # as in a script's __main__
         return True
 

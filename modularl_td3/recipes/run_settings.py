@@ -18,6 +18,11 @@ class RunSettings(Settings, section="Run"):
     )
     recipe: str = setting("td3", "the algorithm: a built-in one, or module:Name")
     steps: int = setting(1_000_000, "environment steps in all, summed over envs", positive=True)
+    stop_at_return: float | None = setting(
+        None,
+        "end once an evaluation's mean return reaches this (training's, if eval_every is 0)",
+        least=-math.inf,
+    )
     seed: int = setting(0, "fixes the weights, the noise and the episodes", most=2**31 - 1)
     num_envs: int | None = setting(None, "environments in all (one a worker)", positive=True)
     device: str = setting("cpu", "cpu, cuda or cuda:N")
@@ -51,6 +56,7 @@ class RunSettings(Settings, section="Run"):
         choices=("tensorboard", "csv", "wandb", "mlflow"),
         takes_objects=True,
     )
+    quiet: bool = setting(False, "print nothing but warnings and errors")
 
     def derived(self, num_envs: int) -> dict[str, Any]:
         """Return the values that stand in for None, once the number of envs is known."""

@@ -21,11 +21,12 @@ class Spaces:
     architecture: Architecture
     action_spec: TensorSpec  # of one environment, on the CPU
     device: torch.device
+    env: EnvBase | None = None  # for what it knows beyond its spaces, such as compute_reward
 
     @classmethod
     def of(cls, env: EnvBase, recipe: Recipe, device: torch.device) -> Self:
         architecture = Architecture.from_env(env, **_network_settings(recipe))
-        return cls(architecture, env.full_action_spec["action"][0].to("cpu"), device)
+        return cls(architecture, env.full_action_spec["action"][0].to("cpu"), device, env)
 
     def sized_by(self, recipe: Recipe) -> Self:
         return replace(self, architecture=replace(self.architecture, **_network_settings(recipe)))

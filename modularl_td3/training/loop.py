@@ -20,7 +20,6 @@ from modularl_td3.storage import versions
 from modularl_td3.storage.folder import RunFolder, resume_command
 from modularl_td3.training.algorithms import Algorithm, Scalars
 from modularl_td3.training.checkpoints import Checkpoints
-from modularl_td3.training.evaluation import EndlessEpisode
 from modularl_td3.training.generators import restore_generators
 from modularl_td3.training.monitor import LEARNING_MEND, Monitor
 from modularl_td3.training.progress import Progress
@@ -34,7 +33,7 @@ Callback = Callable[[Run], object]
 
 @dataclass(frozen=True)
 class Cadence:
-    """All in environment steps, but for `eval_episodes`. An interval of 0 means never."""
+    """When a run does what. Intervals are in steps, and 0 means never."""
 
     steps: int
     frames_per_batch: int
@@ -42,6 +41,7 @@ class Cadence:
     eval_every: int
     eval_episodes: int
     checkpoint_every: int
+    stop_at_return: float | None
 
 
 def read_state(checkpoints: Checkpoints, step: int | None) -> dict[str, Any]:
@@ -77,6 +77,7 @@ class Loop:
         self._monitor = Monitor(collector.num_envs, keys, self._device, compile=compile)
         self._unlearned: TensorDictBase | None = None
         self._saved_step: int | None = None
+        self._latest_return: float | None = None  # of the kind that `stop_at_return` looks at
 
     def train(self, callback: Callback | None = None) -> None:
         run, cadence = self.run, self.cadence
@@ -84,18 +85,38 @@ class Loop:
             if self._saved_step is None:
                 self._records.begin(0, keep_until=-1, seconds=0)
                 self._save()
-            elif run.step >= cadence.steps and self._unlearned is None:
+            elif not self._has_steps_left():
                 console.print(f"The run has done its {run.step:,} steps. Give --steps to go on.")
                 return
             with Progress(cadence.steps, run.step) as self._progress:
-                while run.step < cadence.steps or self._unlearned is not None:
+                while self._has_steps_left() and not self._has_reached_return():
                     self._advance()
                     if callback is not None:
-                        callback(run)
-                    if signals.received and run.step < cadence.steps:
+                        self._call_back(callback, signals)
+                    if (signals.received or run.stopping) and run.step < cadence.steps:
                         self._save()
                         console.print(f"Stopped and saved. Go on with: {resume_command(run.path)}")
-                        break
+                        return
+            if self._has_steps_left():
+                console.print(
+                    f"The return is {self._latest_return:g}, which reaches stop_at_return, so the "
+                    f"run ends at step {run.step:,}."
+                )
+
+    def _has_steps_left(self) -> bool:
+        return self.run.step < self.cadence.steps or self._unlearned is not None
+
+    def _has_reached_return(self) -> bool:
+        latest, enough = self._latest_return, self.cadence.stop_at_return
+        return latest is not None and enough is not None and latest >= enough
+
+    def _call_back(self, callback: Callback, signals: DeferredSignals) -> None:
+        try:
+            callback(self.run)
+        except BaseException:
+            if not signals.is_urgent:
+                self._save()
+            raise
 
     def _advance(self) -> None:
         cadence = self.cadence
@@ -119,7 +140,7 @@ class Loop:
         self._progress.update(step)
         if is_short:
             self._records.save_policy(step)
-        elif is_last or is_due(cadence.checkpoint_every):
+        elif is_last or is_due(cadence.checkpoint_every) or self._has_reached_return():
             self._save()
 
     def _watch(self, metrics: Scalars) -> None:
@@ -151,16 +172,18 @@ class Loop:
 
     def _log(self, *, evaluate: bool) -> None:
         self._check()
-        row = self._monitor.take()
+        row = self._monitor.take() | self.collector.take_info()
         if evaluate:
             try:
-                row["eval_return"] = self.run.evaluate(self.cadence.eval_episodes).mean().item()
-            except EndlessEpisode:  # no fault of what has been learned
+                row |= self.run.score(self.cadence.eval_episodes).metrics()
+            except Exception:  # no fault of what has been learned
                 self._records.log(self.run.step, row)
                 self._save()
                 raise
         self._records.log(self.run.step, row)
-        self._progress.update(self.run.step, row.get("episode_return"), row.get("eval_return"))
+        watched = "eval_return" if self.cadence.eval_every else "episode_return"
+        self._latest_return = row.get(watched, self._latest_return)
+        self._progress.note(row)
 
     def _check(self) -> None:
         self.collector.check_health()
@@ -184,6 +207,7 @@ class Loop:
             "settings": self._settings,
             "step": self.run.step,
             "seconds": self._records.seconds,
+            "latest_return": self._latest_return,
             "algorithm": self.algorithm.state_dict(),
             "collector": self.collector.state_dict(),
             "restorable": self.collector.restorable,
@@ -194,6 +218,7 @@ class Loop:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         step = self.run.step = self._saved_step = state["step"]
+        self._latest_return = state.get("latest_return")
         self.algorithm.load_state_dict(state["algorithm"])
         self.collector.load_state_dict(state["collector"])
         self._monitor.load_state_dict(state["monitor"])

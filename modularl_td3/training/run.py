@@ -1,18 +1,27 @@
 """What `train` and `resume` return."""
 
+import math
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from tensordict.nn import TensorDictModule
 from torch import Tensor
 from torchrl.data import TensorDictReplayBuffer
 
-from modularl_td3.envs.make import EnvSource
+from modularl_td3.envs.make import EnvSource, bind_env
+from modularl_td3.errors import InputError
 from modularl_td3.policies.loading import evaluation_policy
+from modularl_td3.storage.folder import RunFolder
+from modularl_td3.storage.metrics_file import read_metrics
 from modularl_td3.training.algorithms import Algorithm
-from modularl_td3.training.evaluation import evaluate
+from modularl_td3.training.evaluation import Score, score
 
 EVALUATION_SEEDS = 1_000_000  # away from those of the training environments
+COUNTS = ("step", "updates", "episodes")
+
+Row = dict[str, float]
 
 
 class Run:
@@ -20,19 +29,32 @@ class Run:
 
     Attributes:
         path: Its folder.
-        step: The environment steps so far.
+        step: The environment steps so far, or the updates of an offline run.
         learner: Its learner, whose `loss` holds the networks.
         replay_buffer: The main replay buffer, or None if the recipe has none.
+        stopping: Whether `stop` has been called.
     """
 
     def __init__(
-        self, path: Path, algorithm: Algorithm, env: EnvSource, seed: int, device: torch.device
+        self,
+        path: Path,
+        algorithm: Algorithm,
+        env: EnvSource | None,
+        *,
+        seed: int,
+        device: torch.device,
+        envs_at_once: int,
     ) -> None:
         self.path = path
         self.step = 0
+        self.stopping = False
         self.learner = algorithm.learner
         self.replay_buffer: TensorDictReplayBuffer | None = algorithm.replay_buffer
         self._algorithm, self._env, self._seed, self._device = algorithm, env, seed, device
+        self._envs_at_once = envs_at_once
+        self._metrics_file = RunFolder(path).metrics.absolute()
+        self._rows: list[Row] = []
+        self._rows_version: tuple[int, int] | None = None
 
     @property
     def policy(self) -> TensorDictModule:
@@ -41,7 +63,69 @@ class Run:
         weights = algorithm.network.state_dict()
         return evaluation_policy(algorithm.actor, algorithm.architecture, weights).to(self._device)
 
-    def evaluate(self, episodes: int = 10, *, seed: int | None = None) -> Tensor:
-        """Return one return per episode. Without a seed, the episodes are the same every time."""
-        seed = self._seed + EVALUATION_SEEDS if seed is None else seed
-        return evaluate(self.policy, self._env, episodes=episodes, device=self._device, seed=seed)
+    @property
+    def metrics(self) -> list[Row]:
+        """The rows of metrics.csv so far, oldest first. Each has only the columns that it fills."""
+        status = self._metrics_file.stat()
+        version = (status.st_size, status.st_mtime_ns)
+        if version != self._rows_version:  # a callback may ask after every batch
+            self._rows, self._rows_version = _read_rows(self._metrics_file), version
+        return [dict(row) for row in self._rows]
+
+    def stop(self) -> None:
+        """Save and return from `train` or `resume` once this batch is done. It can be resumed."""
+        self.stopping = True
+
+    def evaluate(
+        self,
+        episodes: int = 10,
+        *,
+        seed: int | None = None,
+        env: EnvSource | None = None,
+        env_kwargs: Mapping[str, Any] | None = None,
+        num_envs: int | None = None,
+    ) -> Tensor:
+        """Return one return per episode. Without a seed, the episodes are the same every time.
+
+        Args:
+            env: Another environment than the run's. It does not get the run's `env_kwargs`.
+            env_kwargs: Arguments for the environment, laid over the run's.
+            num_envs: The most environments to open at once. By default, as many as training had.
+        """
+        return self.score(
+            episodes, seed=seed, env=env, env_kwargs=env_kwargs, num_envs=num_envs
+        ).returns
+
+    def score(
+        self,
+        episodes: int = 10,
+        *,
+        seed: int | None = None,
+        env: EnvSource | None = None,
+        env_kwargs: Mapping[str, Any] | None = None,
+        num_envs: int | None = None,
+    ) -> Score:
+        """Like `evaluate`. The result has the `returns`, and a `success_rate` or None."""
+        env = self._env if env is None else env
+        if env is None:
+            raise InputError("The run has no environment to evaluate on. Give one as env=.")
+        return score(
+            self.policy,
+            bind_env(env, env_kwargs),
+            episodes=episodes,
+            device=self._device,
+            seed=self._seed + EVALUATION_SEEDS if seed is None else seed,
+            num_envs=self._envs_at_once if num_envs is None else num_envs,
+        )
+
+
+def _read_rows(path: Path) -> list[Row]:
+    columns = {name: values.tolist() for name, values in read_metrics(path).items()}
+    return [
+        {
+            name: int(value) if name in COUNTS else value
+            for name, value in zip(columns, values, strict=True)
+            if not math.isnan(value)
+        }
+        for values in zip(*columns.values(), strict=True)
+    ]

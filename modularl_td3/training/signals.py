@@ -22,6 +22,7 @@ class DeferredSignals:
 
     def __enter__(self) -> Self:
         self.received: int | None = None
+        self.is_urgent = False  # a second signal has come
         self._before: dict[int, Any] = {}
         if threading.current_thread() is threading.main_thread():  # no other may set a handler
             for number in (signal.SIGINT, signal.SIGTERM):
@@ -39,6 +40,7 @@ class DeferredSignals:
 
     def _handle(self, number: int, frame: object) -> None:
         if self.received is not None:
+            self.is_urgent = True
             raise _exception(number)
         self.received = number
         if console.is_working():
@@ -57,6 +59,8 @@ def _stop_compiling(number: int) -> NoReturn:
 
 def _say(line: str) -> None:
     """Unbuffered, since the signal may have come in the middle of a print."""
+    if console.console.quiet:
+        return
     with suppress(OSError):
         os.write(STDERR, f"\n{line}\n".encode())
 
