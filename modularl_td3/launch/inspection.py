@@ -91,7 +91,7 @@ class Inspection:
         if "state_action_value" in self.writes and "action" not in read:
             raise InputError(f"{self.title} does not read 'action'. Add that to its in_keys.")
         unread = [key for key in side.observation_keys if key not in read]
-        if getattr(side, setting) and unread and side.window_key not in read:
+        if getattr(side, setting) and unread and not {*side.input_keys} <= {*read}:
             raise InputError(
                 f"{setting} has {_listed(unread)}, which {self.title} does not read. "
                 "Take its in_keys from architecture.input_keys."

@@ -76,6 +76,16 @@ class Recipe(RunSettings, section="Networks and learning"):
     history_layers: int = setting(1, "its layers", positive=True, needs=("history",))
     history_heads: int = setting(4, "its attention heads", positive=True, needs=("history",))
     history_size: int = setting(64, "its width", positive=True, needs=("history",))
+    flat_images: bool = setting(False, "flatten images like any other entry, without convolutions")
+    frame_stack: int = setting(
+        3, "the last frames of an image that the networks see", positive=True, most=64
+    )
+    encoder_channels: int = setting(
+        32, "filters in each convolution of an image's encoder", positive=True, most=1024
+    )
+    encoder_size: int = setting(
+        50, "features that an image's encoder gives", positive=True, most=65_536
+    )
 
     def make_learner(
         self, actor: TensorDictModule, architecture: Architecture, action_spec: TensorSpec

@@ -11,6 +11,7 @@ from torchrl.envs import EnvBase
 from modularl_td3.columns import Key
 from modularl_td3.modules.architecture import Architecture
 from modularl_td3.recipes.base import Recipe
+from modularl_td3.recipes.images import refuse_unused_image_settings
 from modularl_td3.replay.steps import DONE, REWARD, TERMINATED, TRUNCATED
 
 ARCHITECTURE_FIELDS = frozenset(field.name for field in fields(Architecture))
@@ -26,6 +27,7 @@ class Spaces:
     @classmethod
     def of(cls, env: EnvBase, recipe: Recipe, device: torch.device) -> Self:
         architecture = Architecture.from_env(env, **_network_settings(recipe))
+        refuse_unused_image_settings(recipe, architecture)
         return cls(architecture, env.full_action_spec["action"][0].to("cpu"), device, env)
 
     def sized_by(self, recipe: Recipe) -> Self:
@@ -33,12 +35,8 @@ class Spaces:
 
     def transition(self) -> TensorDict:
         """Return one transition of zeros, with the entries that replay keeps."""
-        state: dict[Key, Any] = {
-            entry.key: torch.zeros(entry.shape, dtype=getattr(torch, entry.dtype))
-            for entry in self.architecture.observations
-        }
-        for key, side in self.architecture.windows.items():
-            state[key] = torch.zeros(side.window_shape)
+        entries = (*self.architecture.observations, *self.architecture.kept)
+        state: dict[Key, Any] = {entry.key: entry.zeros() for entry in entries}
         flags = dict.fromkeys((DONE, TERMINATED, TRUNCATED), torch.zeros(1, dtype=torch.bool))
         action = self.action_spec.zero()
         return TensorDict(state | {"action": action, "next": state, REWARD: torch.zeros(1)} | flags)

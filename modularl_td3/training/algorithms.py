@@ -43,7 +43,7 @@ class Algorithm(ABC):
     ) -> None:
         self.actor, self.architecture, self.network = actor, architecture, network
         self.learner = learner
-        self._windows = [HistoryWindow(architecture)] if architecture.history else []
+        self._windows = [HistoryWindow(architecture)] if architecture.kept else []
         self.acting_policy = TensorDictSequential(*self._windows, network, *exploration)
 
     def learn(self, batch: TensorDictBase, step: int) -> list[Scalars]:
