@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     from modularl_td3.learners.stepper import TD3Stepper as TD3Stepper
     from modularl_td3.learners.td3 import TD3Learner as TD3Learner
     from modularl_td3.modules.architecture import Architecture as Architecture
+    from modularl_td3.modules.ends import ActionInput as ActionInput
+    from modularl_td3.modules.ends import ActionOutput as ActionOutput
+    from modularl_td3.modules.ends import ObservationInput as ObservationInput
     from modularl_td3.modules.exploration import EpisodeNoise as EpisodeNoise
     from modularl_td3.modules.exploration import EpsilonGreedy as EpsilonGreedy
     from modularl_td3.modules.exploration import GaussianNoise as GaussianNoise
@@ -54,6 +57,8 @@ if TYPE_CHECKING:
     from modularl_td3.training.run import Run as Run
 
 _HOMES = {
+    "ActionInput": "modules.ends",
+    "ActionOutput": "modules.ends",
     "ActorCriticRecipe": "recipes.actor_critic",
     "ActorPruner": "learners.pruning",
     "Architecture": "modules.architecture",
@@ -71,6 +76,7 @@ _HOMES = {
     "Learner": "learners.learner",
     "NStep": "replay.nstep",
     "OUNoise": "modules.exploration",
+    "ObservationInput": "modules.ends",
     "OffPolicyRecipe": "recipes.off_policy",
     "PPOLearner": "learners.ppo",
     "PPORecipe": "recipes.ppo",

@@ -18,6 +18,7 @@ from modularl_td3.errors import InputError
 from modularl_td3.learners.descent import Descent
 from modularl_td3.learners.stage import PRIORITY, Stage, loss_key
 from modularl_td3.learners.weight_checks import BorrowedNetworks, UntrainedWeights
+from modularl_td3.modules.normalizer import keep_version_1_formula
 from modularl_td3.objectives.functional import layers_of, share_when_copied
 from modularl_td3.objectives.phase import LearningRate, Phase
 from modularl_td3.objectives.soft_update import SoftUpdate, target_names
@@ -134,6 +135,7 @@ class Learner:
         self._networks.follow_networks()
         saved = state["modules"]
         own = {key: value for key, value in saved.items() if key.startswith("loss.")}
+        keep_version_1_formula(self.loss, own, "loss.")
         # Through its own method, where TorchRL's losses first create what they make late.
         self.loss.load_state_dict({key.removeprefix("loss."): value for key, value in own.items()})
         optimizers = nn.ModuleDict(self._descents())

@@ -11,11 +11,7 @@ from torchrl.modules import ProbabilisticActor, QValueActor
 from modularl_td3 import checks
 from modularl_td3.errors import InputError
 from modularl_td3.modules.architecture import Architecture
-from modularl_td3.modules.bounds import ActionBounds
-from modularl_td3.modules.entries import Entry, joined
-from modularl_td3.modules.history import HistoryEncoder
-from modularl_td3.modules.images import ImageEncoder
-from modularl_td3.modules.normalizer import RunningNormalizer
+from modularl_td3.modules.ends import ActionInput, ActionOutput, Observing
 
 
 def make_actor(architecture: Architecture) -> TensorDictModule:
@@ -106,31 +102,13 @@ class MLP(nn.Module):
         return self.output(hidden)
 
 
-class Network(nn.Module):
+class Network(Observing):
     """From the tensors of `architecture.input_keys` to [..., outputs]."""
 
     def __init__(self, architecture: Architecture, outputs: int, *, extra_inputs: int = 0) -> None:
-        super().__init__()
-        self.architecture = architecture
-        self._keys, self._vectors = tuple(architecture.input_keys), architecture.vectors
-        self.encoder: nn.Module = nn.Identity()
-        size = architecture.vector_size
-        if size and architecture.history:
-            self.encoder = HistoryEncoder(architecture)
-            size = self.encoder.size
-        elif size and architecture.normalize:
-            self.encoder = RunningNormalizer(size)
-        self.cameras = nn.ModuleList(
-            ImageEncoder(
-                image,
-                architecture.stacks.get(image, image),
-                channels=architecture.encoder_channels,
-                size=architecture.encoder_size,
-            )
-            for image in architecture.images
-        )
+        super().__init__(architecture)
         self.mlp = MLP(
-            size + len(self.cameras) * architecture.encoder_size + extra_inputs,
+            self.size + extra_inputs,
             architecture.hidden_sizes,
             outputs,
             dense=architecture.dense,
@@ -139,16 +117,7 @@ class Network(nn.Module):
         )
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        return self.mlp(self.features(*inputs))
-
-    def features(self, *inputs: Tensor) -> Tensor:
-        values = dict(zip(self._keys, inputs, strict=True))
-        parts = [camera(values[camera.source.key]) for camera in self.cameras]
-        if self._vectors and self.architecture.history:
-            parts.append(self.encoder(inputs[0]))
-        elif self._vectors:
-            parts.append(self.encoder(joined(self._vectors, values, self.dtype)))
-        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
+        return self.mlp(self.features(inputs, self.dtype))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -157,58 +126,25 @@ class Network(nn.Module):
 
 class Actor(Network):
     def __init__(self, architecture: Architecture) -> None:
-        bounds = _bounds_unless_unit(architecture)
+        bounds = ActionOutput(architecture)
         super().__init__(architecture, architecture.action_size)
         self.bounds = bounds
 
     def forward(self, *inputs: Tensor) -> Tensor:
         # Cast first: under autocast, bfloat16 would leave only a few hundred distinct actions.
-        action = super().forward(*inputs).to(self.dtype).tanh()
-        if self.bounds is not None:
-            # Unlike center + half_range * action, lerp lands exactly on both ends.
-            action = torch.lerp(self.bounds.low, self.bounds.high, (action + 1) / 2)
-        shape = self.architecture.action_shape
-        return action if len(shape) == 1 else action.reshape((*action.shape[:-1], *shape))
+        return self.bounds(super().forward(*inputs).to(self.dtype))
 
 
 class Critic(Network):
     def __init__(self, architecture: Architecture, outputs: int) -> None:
-        bounds = _bounds_unless_unit(architecture)
+        to_unit = ActionInput(architecture)
         super().__init__(architecture, outputs, extra_inputs=architecture.action_size)
-        self.action = Entry("action", architecture.action_shape)
-        self.to_unit = nn.Identity() if bounds is None else ToUnitBox(bounds)
+        self.to_unit = to_unit
 
     def forward(self, *inputs: Tensor) -> Tensor:
         *observations, action = inputs
-        action = self.to_unit(self.action.flatten(action).to(self.dtype))
-        return self.mlp(torch.cat([self.features(*observations), action], dim=-1))
-
-
-class ToUnitBox(nn.Module):
-    """Maps actions to [-1, 1], and a dimension whose bounds are equal to 0."""
-
-    center: Tensor
-    scale: Tensor
-
-    def __init__(self, bounds: ActionBounds) -> None:
-        super().__init__()
-        scale = bounds.half_range.reciprocal().nan_to_num(posinf=0)
-        self.register_buffer("center", bounds.center, persistent=False)
-        self.register_buffer("scale", scale, persistent=False)
-
-    def forward(self, action: Tensor) -> Tensor:
-        return (action - self.center) * self.scale
-
-
-def _bounds_unless_unit(architecture: Architecture) -> ActionBounds | None:
-    """Most tasks act in [-1, 1], and their graphs need no rescaling."""
-    low, high = architecture.action_low, architecture.action_high
-    if not low:
-        raise InputError(
-            "this network needs continuous actions, but the architecture has none. "
-            "For discrete ones use make_q_network or make_categorical_actor."
-        )
-    return None if (set(low), set(high)) == ({-1}, {1}) else ActionBounds(low, high)
+        action = self.to_unit(self.to_unit.entry.check(action).to(self.dtype))
+        return self.mlp(torch.cat([self.features(observations, self.dtype), action], dim=-1))
 
 
 def _score_actions(architecture: Architecture, key: str) -> TensorDictModule:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torchrl.data import TensorSpec
 
 from modularl_td3.internals.torchrl import loss_device, refuse_key_arguments
+from modularl_td3.modules.normalizer import keep_version_1_formula
 from modularl_td3.objectives import arguments
 from modularl_td3.objectives.bootstrapping import BootstrappingLoss
 from modularl_td3.objectives.functional import as_params, tensors_in, tensors_of
@@ -89,6 +90,7 @@ class NetworkHolder(BootstrappingLoss):
         noise = arguments.smoothing(target_noise, box, policy_noise, noise_clip)
         self.target_noise = noise.to(device)
         self.make_value_estimator(**({} if gamma is None else {"gamma": gamma}))
+        self.register_load_state_dict_pre_hook(keep_version_1_formula)
         self.register_load_state_dict_post_hook(NetworkHolder._after_load)
 
     def actor_parameters(self) -> list[Tensor]:
