@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from modularl_td3.launch.runs import resume as resume
     from modularl_td3.launch.runs import train as train
     from modularl_td3.learners.dqn import DQNLearner as DQNLearner
+    from modularl_td3.learners.keepers import AveragedPolicy as AveragedPolicy
+    from modularl_td3.learners.keepers import PolicyCheckpoints as PolicyCheckpoints
+    from modularl_td3.learners.keepers import PolicyKeeper as PolicyKeeper
     from modularl_td3.learners.learner import Learner as Learner
     from modularl_td3.learners.ppo import PPOLearner as PPOLearner
     from modularl_td3.learners.pruning import ActorPruner as ActorPruner
@@ -29,6 +32,7 @@ if TYPE_CHECKING:
     from modularl_td3.modules.exploration import GaussianNoise as GaussianNoise
     from modularl_td3.modules.exploration import OUNoise as OUNoise
     from modularl_td3.modules.history import HistoryWindow as HistoryWindow
+    from modularl_td3.modules.images import share_encoders as share_encoders
     from modularl_td3.modules.networks import make_actor as make_actor
     from modularl_td3.modules.networks import make_categorical_actor as make_categorical_actor
     from modularl_td3.modules.networks import make_critic as make_critic
@@ -62,6 +66,7 @@ _HOMES = {
     "ActorCriticRecipe": "recipes.actor_critic",
     "ActorPruner": "learners.pruning",
     "Architecture": "modules.architecture",
+    "AveragedPolicy": "learners.keepers",
     "CategoricalTD3Loss": "objectives.categorical",
     "DDPGRecipe": "recipes.ddpg",
     "DQNLearner": "learners.dqn",
@@ -81,6 +86,8 @@ _HOMES = {
     "PPOLearner": "learners.ppo",
     "PPORecipe": "recipes.ppo",
     "Phase": "objectives.phase",
+    "PolicyCheckpoints": "learners.keepers",
+    "PolicyKeeper": "learners.keepers",
     "PrioritizedSampler": "replay.prioritized",
     "RecentMemory": "replay.ring",
     "Recipe": "recipes.base",
@@ -104,6 +111,7 @@ _HOMES = {
     "make_value_network": "modules.networks",
     "resume": "launch.runs",
     "setting": "settings.declaration",
+    "share_encoders": "modules.images",
     "train": "launch.runs",
 }
 __all__ = list(_HOMES)

@@ -48,6 +48,9 @@ class ActorCriticRecipe(td3.OffPolicyRecipe, section="Actor and critics"):
     noise_floor: float = td3.setting(
         0.1, "the share of σ that is left then", most=1, needs=("noise_decay_steps",)
     )
+    average_updates: int = td3.setting(
+        0, "evaluate and save the actor's weights averaged over about this many updates"
+    )
     prune_sparsity: float = td3.setting(0.0, "prune until this share of the actor is zero", most=1)
     prune_amount: float = td3.setting(
         0.1,
@@ -66,8 +69,10 @@ class ActorCriticRecipe(td3.OffPolicyRecipe, section="Actor and critics"):
     def make_learner(
         self, actor: TensorDictModule, architecture: td3.Architecture, action_spec: TensorSpec
     ) -> td3.TD3Learner:
-        critics = self.make_critics(architecture)
-        loss = self.loss(actor, critics, action_spec=action_spec, **self.loss_arguments())
+        critics, arguments = self.make_critics(architecture), self.loss_arguments()
+        if td3.share_encoders(actor, *critics):
+            arguments["shared_learns_from"] = "critics"
+        loss = self.loss(actor, critics, action_spec=action_spec, **arguments)
         return td3.TD3Learner(loss, **self.learner_arguments())
 
     def make_critics(self, architecture: td3.Architecture) -> list[TensorDictModule]:
@@ -123,6 +128,11 @@ class ActorCriticRecipe(td3.OffPolicyRecipe, section="Actor and critics"):
         if self.exploration == "ou":
             return td3.OUNoise(action_spec, theta=self.ou_theta, sigma=sigma, **decay)
         return td3.GaussianNoise(action_spec, sigma=sigma, **decay)
+
+    def make_keeper(self, actor: TensorDictModule) -> td3.PolicyKeeper:
+        if not self.average_updates:
+            return super().make_keeper(actor)
+        return td3.AveragedPolicy(actor, updates=self.average_updates)
 
     def make_pruner(self, learner: td3.TD3Learner) -> td3.ActorPruner | None:
         if not self.prune_sparsity:

@@ -10,9 +10,11 @@ from modularl_td3.settings.declaration import setting
 
 if TYPE_CHECKING:
     from tensordict import TensorDictBase
+    from tensordict.nn import TensorDictModule
     from torch import nn
     from torchrl.data import TensorSpec
 
+    from modularl_td3.learners.keepers import PolicyKeeper
     from modularl_td3.learners.pruning import ActorPruner
     from modularl_td3.recipes.spaces import Spaces
     from modularl_td3.training.algorithms import OffPolicy
@@ -90,6 +92,12 @@ class OffPolicyRecipe(Recipe, section="Replay"):
         """Return the module that perturbs collected actions, or None if the actor samples them."""
         return None
 
+    def make_keeper(self, actor: TensorDictModule) -> PolicyKeeper:
+        """Return what holds the policy to evaluate and save. By default that is the actor."""
+        from modularl_td3.learners.keepers import PolicyKeeper
+
+        return PolicyKeeper(actor)
+
     def make_pruner(self, learner: Any) -> ActorPruner | None:
         """Return the pruner to step after each batch, if any."""
         return None
@@ -110,6 +118,7 @@ class OffPolicyRecipe(Recipe, section="Replay"):
             action_spec=spaces.action_spec,
             warmup_steps=self.warmup_steps or 0,
             pruner=self.make_pruner(learner),
+            keeper=self.make_keeper(network),
         )
 
     def fill_replay(self, algorithm: OffPolicy, spaces: Spaces) -> TensorDictBase | None:

@@ -13,16 +13,24 @@ from modularl_td3.errors import InputError
 Migration = Callable[[Any], Any]
 
 
-def _unchanged(contents: Any) -> Any:
-    """The old contents still hold. The version rises so that an older release refuses the new."""
-    return contents
+FLAT_IMAGES = {"flat_images": True}  # version 1 had no convolutions
+
+
+def _settings_with_flat_images(settings: dict[str, Any]) -> dict[str, Any]:
+    return FLAT_IMAGES | settings
 
 
 def _policy_with_sides(policy: Any) -> Any:
-    """Version 1 had ReLU networks that observed every entry."""
+    """Version 1 had ReLU networks that observed every entry, flattened."""
     implied = {"activation": "relu", "layer_norm": False, "actor_keys": None, "critic_keys": None}
-    policy["description"]["architecture"] |= implied
+    policy["description"]["architecture"] |= implied | FLAT_IMAGES
     return policy
+
+
+def _checkpoint_with_flat_images(state: dict[str, Any]) -> dict[str, Any]:
+    """It also evaluated the actor itself, and kept no copy."""
+    algorithm = state["algorithm"] | {"keeper": {"kept": None, "memory": {}}}
+    return state | {"settings": state["settings"] | FLAT_IMAGES, "algorithm": algorithm}
 
 
 def _count_steps_by_weight(state: dict[str, Any]) -> dict[str, Any]:
@@ -36,9 +44,9 @@ def _count_steps_by_weight(state: dict[str, Any]) -> dict[str, Any]:
 
 
 MIGRATIONS: dict[str, list[Migration]] = {
-    "settings": [_unchanged],  # 2 has further settings, and tables
+    "settings": [_settings_with_flat_images],
     "policy": [_policy_with_sides],
-    "checkpoint": [_unchanged],  # in 2, the loop's state has a version of its own
+    "checkpoint": [_checkpoint_with_flat_images],  # in 2, the loop's state has a version of its own
     "loop": [],
     "learner": [_count_steps_by_weight],
     "agent": [],

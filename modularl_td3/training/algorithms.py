@@ -11,6 +11,7 @@ from torchrl.data import TensorDictReplayBuffer, TensorSpec
 
 from modularl_td3.columns import flat
 from modularl_td3.errors import InputError
+from modularl_td3.learners.keepers import PolicyKeeper
 from modularl_td3.learners.learner import Learner
 from modularl_td3.learners.ppo import PPOLearner
 from modularl_td3.learners.pruning import ActorPruner
@@ -43,6 +44,7 @@ class Algorithm(ABC):
     ) -> None:
         self.actor, self.architecture, self.network = actor, architecture, network
         self.learner = learner
+        self.keeper = PolicyKeeper(network)  # its `policy` is what is evaluated and saved
         self._windows = [HistoryWindow(architecture)] if architecture.kept else []
         self.acting_policy = TensorDictSequential(*self._windows, network, *exploration)
 
@@ -104,6 +106,7 @@ class OffPolicy(Algorithm):
         noise: nn.Module | None,
         action_spec: TensorSpec,
         warmup_steps: int,
+        keeper: PolicyKeeper,
         pruner: ActorPruner | None = None,
     ) -> None:
         warmup = RandomWarmup(action_spec, steps=warmup_steps)
@@ -111,7 +114,7 @@ class OffPolicy(Algorithm):
         super().__init__(actor, architecture, network, learner, exploration)
         self.memories, self.replay_buffer = memories, memories.main
         self.warmup_steps = warmup_steps
-        self._pruner = pruner
+        self.keeper, self._pruner = keeper, pruner
         self.status_names = ("sparsity",) if pruner else ()
 
     def rehearse(self, batch: TensorDictBase) -> Scalars:
@@ -126,18 +129,25 @@ class OffPolicy(Algorithm):
         return super().status() | ({"sparsity": self._pruner.sparsity} if self._pruner else {})
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"memories": self.memories.state_dict()}
+        return super().state_dict() | {
+            "memories": self.memories.state_dict(),
+            "keeper": self.keeper.state_dict(),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self.memories.load_state_dict(state["memories"])
+        self.keeper.load_state_dict(state["keeper"])
 
     def _learn(self, batch: TensorDictBase, step: int) -> list[TensorDictBase]:
         self.memories.store(batch)
-        start, end = (max(0, at - self.warmup_steps) for at in (step - batch.numel(), step))
-        metrics = [self.learner.learn(*due) for due in self.memories.due(start, end)]
-        if self._pruner:
+        end, updates = max(0, step - self.warmup_steps), self.learner.critic_updates
+        # The keeper is not shown random actions.
+        earned = self.keeper.release(batch, step) if end >= batch.numel() else end
+        metrics = [self.learner.learn(*due) for due in self.memories.due(end - earned, end)]
+        if self._pruner and (earned or not end):
             self._pruner.step(step)
+        self.keeper.learned(self.learner.critic_updates - updates)
         return metrics
 
 

@@ -78,4 +78,4 @@ class Records:
         algorithm = self._algorithm
         path = self._folder.best_policy if best else self._folder.policy
         about = {"step": step} | ({"eval_return": self._best} if best else {})
-        save_policy(path, algorithm.actor, algorithm.architecture, algorithm.network, **about)
+        save_policy(path, algorithm.actor, algorithm.architecture, algorithm.keeper.policy, **about)

@@ -60,7 +60,7 @@ class Run:
     def policy(self) -> TensorDictModule:
         """A copy of the current policy, without exploration, on the run's device."""
         algorithm = self._algorithm
-        weights = algorithm.network.state_dict()
+        weights = algorithm.keeper.policy.state_dict()
         return evaluation_policy(algorithm.actor, algorithm.architecture, weights).to(self._device)
 
     @property
