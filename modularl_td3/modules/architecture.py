@@ -165,8 +165,14 @@ class Architecture:
         return tuple(filter(self._is_image, self.observed))
 
     @property
+    def all_images(self) -> tuple[Entry, ...]:
+        """The images that either side observes."""
+        seen = (*self._seen_by("actor"), *self._seen_by("critic"))
+        return tuple(dict.fromkeys(filter(self._is_image, seen)))
+
+    @property
     def vectors(self) -> tuple[Entry, ...]:
-        """The other observed entries, which are flattened and joined."""
+        """The observed entries that are no images, which are flattened and joined."""
         return self._vectors(self.side)
 
     @property
@@ -199,8 +205,8 @@ class Architecture:
         frames = self.history or self.frame_stack
         return {
             image: Entry(_stack_key(image), (frames, *image.shape), image.dtype)
-            for image in (*self._seen_by("actor"), *self._seen_by("critic"))
-            if frames > 1 and self._is_image(image)
+            for image in self.all_images
+            if frames > 1
         }
 
     @property

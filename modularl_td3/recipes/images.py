@@ -13,7 +13,7 @@ def refuse_unused_image_settings(recipe: Recipe, architecture: Architecture) -> 
     given = [n for n in IMAGE_SETTINGS if getattr(recipe, n, None) != getattr(defaults, n, None)]
     if given and architecture.flat_images:
         raise InputError(f"{given[0]} has no effect with flat_images. Leave one of them out.")
-    if given and not (architecture.for_actor().images or architecture.for_critic().images):
+    if given and not architecture.all_images:
         raise InputError(
             f"{given[0]} has no effect, as the networks observe no image: a uint8 entry of at "
             f"least {SMALLEST_IMAGE}×{SMALLEST_IMAGE} pixels. Leave it out."

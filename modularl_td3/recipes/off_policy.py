@@ -60,6 +60,10 @@ class OffPolicyRecipe(Recipe, section="Replay"):
     priority_anneal_updates: int = setting(
         1_000_000, "updates over which it rises to 1", needs=("replay", "prioritized")
     )
+    hindsight: int = setting(0, "copies of each step with a goal that was reached later", most=64)
+    image_shift: int | None = setting(
+        None, "the most pixels that a sampled image is shifted by (its shorter side / 21)"
+    )
     recent_updates_per_step: float = setting(0.0, "further updates from the recent memory")
     recent_share: float = setting(
         0.01,
@@ -139,4 +143,4 @@ class OffPolicyRecipe(Recipe, section="Replay"):
 
     def for_trial(self) -> Self:
         small = replace(super().for_trial(), buffer_size=self.batch_size)
-        return replace(small, prefill=None, success_predicate=None)
+        return replace(small, prefill=None, success_predicate=None, hindsight=0)

@@ -1,6 +1,7 @@
 """Everything a training loop remembers, behind one object."""
 
 import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +12,22 @@ from torchrl.data.replay_buffers import Sampler, TensorDictReplayBuffer
 from modularl_td3 import checks
 from modularl_td3.columns import Columns, flat
 from modularl_td3.errors import InputError
+from modularl_td3.replay.frames import Camera, Frames, frame_bytes, numbered
+from modularl_td3.replay.hindsight import Hindsight
 from modularl_td3.replay.layout import Layout
 from modularl_td3.replay.nstep import NStep
 from modularl_td3.replay.refusals import checked_rows, require_room
 from modularl_td3.replay.ring import RecentMemory, RingBuffer, row_bytes
 from modularl_td3.replay.schedule import UpdateSchedule
-from modularl_td3.replay.steps import DONE, REWARD, TERMINATED, columns_of, entry, time_major
+from modularl_td3.replay.steps import (
+    DONE,
+    REWARD,
+    TERMINATED,
+    columns_of,
+    entry,
+    extent,
+    time_major,
+)
 from modularl_td3.replay.success import (
     DEFAULT_WINDOW,
     SUCCESS,
@@ -24,6 +35,8 @@ from modularl_td3.replay.success import (
     SuccessMemory,
     positive_reward,
 )
+
+STEPS_AT_ONCE = 1024  # with cameras, unless there are more envs
 
 
 @dataclass(frozen=True)
@@ -49,12 +62,13 @@ class Recent:
 
 @dataclass(frozen=True)
 class Success:
-    """Asks `Memories` for a success memory."""
+    """Asks `Memories` for a success memory, and for a warning if `patience` steps bring none."""
 
     schedule: UpdateSchedule
     capacity: int = 10_000
     window: int = DEFAULT_WINDOW
     predicate: Predicate = positive_reward
+    patience: int = 20_000
 
     def size(self, batch_size: int) -> int:
         checks.count("The success memory's capacity", self.capacity, least=1)
@@ -66,11 +80,21 @@ class Success:
         return self.capacity
 
 
+@dataclass(frozen=True)
+class Cameras:
+    """Asks `Memories` to keep each frame once, and to pass its samples through `augment`."""
+
+    cameras: Sequence[Camera]
+    num_envs: int  # the most that a batch will have
+    augment: Callable[[TensorDictBase], TensorDictBase] | None = None
+
+
 class Memories:
     """The main buffer, the optional recent and success memories, and their schedules.
 
     `example` is one unbatched transition with exactly the keys to store. With `n_steps` above 1,
-    every memory holds n-step rows, which also have "steps_to_next_obs".
+    every memory holds n-step rows, which also have "steps_to_next_obs". The main one also gets the
+    copies that `hindsight` makes, and has room for those on top of its `capacity`.
 
     >>> from tensordict import TensorDict
     >>> flag = torch.zeros(1, dtype=torch.bool)
@@ -96,6 +120,8 @@ class Memories:
         sampler: Sampler | None = None,
         recent: Recent | None = None,
         success: Success | None = None,
+        hindsight: Hindsight | None = None,
+        cameras: Cameras | None = None,
     ) -> None:
         checks.count("buffer_size", capacity, least=1)
         checks.count("batch_size", batch_size, least=1)
@@ -109,7 +135,11 @@ class Memories:
         self._groups = Layout.of(example).groups
         self._nstep = NStep(n_steps, gamma)
 
-        self.main = RingBuffer(capacity, device=device, sampler=sampler)
+        self._hindsight = hindsight
+        self._frames: Frames | None = None
+        self._patience = success.patience if success else 0
+
+        self.main = RingBuffer(main_rows(capacity, hindsight), device=device, sampler=sampler)
         self.recent: RecentMemory | None = None
         self.success: SuccessMemory | None = None
         # By name: the buffer, its schedule, and the rows it needs before it is learned from.
@@ -127,14 +157,23 @@ class Memories:
                 device=device,
             )
             self._plan["success"] = (self.success, success.schedule, batch_size)
-        self._allocate()
+        self._allocate(capacity, cameras)
 
     def store(self, batch: TensorDictBase) -> None:
         """Take the collector's next [env, time] batch."""
         steps = columns_of(batch, self._example)
         if self.success is not None:
             steps[SUCCESS] = self.success.judge(batch).reshape(steps[DONE].shape[:2])
-        self._fill(self._nstep.push(steps) if self._nstep.n_steps > 1 else steps)
+        if self._frames is None:
+            self._take(steps)
+        else:  # in parts, so that no frame is overwritten before its rows are stored
+            num_envs, length = extent(steps)
+            part = max(1, STEPS_AT_ONCE // num_envs)
+            for start in range(0, length, part):
+                some = {key: value[:, start : start + part] for key, value in steps.items()}
+                self._take(self._frames.number_steps(some))
+        if self._patience > 0:
+            self._wait_for_success(batch.numel())
 
     def due(self, start_step: int, end_step: int) -> list[tuple[TensorDictReplayBuffer, int]]:
         """Return the memories that earned updates over these steps, each with their number."""
@@ -153,6 +192,10 @@ class Memories:
                 buffer.truncate_newest(num_envs)
         if self.success is not None:
             self.success.cut()
+        if self._hindsight is not None:
+            self.main.append(self._hindsight.drain())
+        if self._frames is not None:
+            self._frames.cut()
 
     def prefill(
         self, transitions: TensorDictBase, *, bounds: tuple[Any, Any] | None = None
@@ -168,6 +211,8 @@ class Memories:
                 f"There are {count:,} transitions, but the buffer holds {capacity:,}. "
                 "Raise buffer_size or pass fewer."
             )
+        if self._frames is not None:
+            rows = self._frames.number_rows(rows)
         for key, one in self._nstep.lengths_of_one(self._example).items():
             rows[key] = one.expand(count, *one.shape)  # kept only beside n-step rows
         self.main.append(rows)
@@ -175,7 +220,7 @@ class Memories:
     def state_dict(self) -> dict[str, Any]:
         """Return nested dicts of tensors and primitives. Rows share memory with the buffers."""
         buffers = {name: buffer.state_dict() for name, (buffer, *_) in self._plan.items()}
-        return {"buffers": buffers, "nstep": self._nstep.state_dict()}
+        return {"buffers": buffers} | {name: one.state_dict() for name, one in self._parts.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["buffers"].keys() != self._plan.keys():
@@ -185,18 +230,52 @@ class Memories:
             )
         for name, (buffer, *_) in self._plan.items():
             buffer.load_state_dict(state["buffers"][name])
-        self._nstep.load_state_dict(state["nstep"])
+        for name, part in self._parts.items():
+            part.load_state_dict(state[name])
 
-    def _allocate(self) -> None:
-        row = dict(self._example)
+    @property
+    def _parts(self) -> dict[str, Any]:
+        parts = {"nstep": self._nstep, "hindsight": self._hindsight, "frames": self._frames}
+        return {name: part for name, part in parts.items() if part is not None}
+
+    def _allocate(self, capacity: int, cameras: Cameras | None) -> None:
+        whole, device = dict(self._example), self.main.storage.device
         if self._nstep.n_steps > 1:
-            row |= self._nstep.lengths_of_one(row)
-        buffers = [buffer for buffer, *_ in self._plan.values()]
-        rows, size = sum(buffer.storage.max_size for buffer in buffers), row_bytes(row)
-        what = f"Replay memory for {rows:,} transitions of {size:,} bytes"
-        require_room(rows * size, self.main.storage.device, what=what)
-        for buffer in buffers:
-            buffer.allocate(row, self._groups)
+            whole |= self._nstep.lengths_of_one(whole)
+        row = numbered(cameras.cameras, whole) if cameras else whole
+        # A success may stay for the whole run, so it keeps its own frames.
+        plan = [(one, whole if one is self.success else row) for one, *_ in self._plan.values()]
+        rows = sum(buffer.storage.max_size for buffer, _ in plan)
+        size = sum(buffer.storage.max_size * row_bytes(like) for buffer, like in plan)
+        what = f"Replay memory for {rows:,} transitions of {row_bytes(row):,} bytes"
+        if cameras is None:
+            require_room(size, device, what=what)
+        else:
+            steps = self._steps_with_frames(capacity, cameras, row)
+            size += frame_bytes(cameras.cameras, whole, steps)
+            require_room(size, device, what=f"{what}, and the frames of {steps:,} steps,")
+            self._frames = Frames(cameras.cameras, whole, steps, device)
+        for buffer, like in plan:
+            buffer.allocate(like, self._groups)
+            if cameras and like is row:
+                buffer.append_transform(self._frames)
+            if cameras and cameras.augment:
+                buffer.append_transform(cameras.augment)
+
+    def _steps_with_frames(self, capacity: int, cameras: Cameras, row: Columns) -> int:
+        """Return how many steps back a stored row's oldest frame may lie."""
+        depth = max(len(row[camera.image]) for camera in cameras.cameras)
+        # A copy waits for its episode's end, and so do those that will overwrite it.
+        waits = (
+            self._nstep.n_steps + depth + (2 * self._hindsight.longest if self._hindsight else 0)
+        )
+        rows = max(capacity, self.recent.storage.max_size if self.recent is not None else 0)
+        return rows + waits * cameras.num_envs + 3 * max(STEPS_AT_ONCE, cameras.num_envs)
+
+    def _take(self, steps: Columns) -> None:
+        if self._hindsight is not None:  # first, since `cut` looks for real steps at the end
+            self.main.append(self._hindsight.push(steps))
+        self._fill(self._nstep.push(steps) if self._nstep.n_steps > 1 else steps)
 
     def _fill(self, steps: Columns) -> None:
         rows = time_major(steps)
@@ -204,4 +283,21 @@ class Memories:
         if self.recent is not None:
             self.recent.append(rows)
         if self.success is not None:
-            self.success.record(steps)
+            self.success.record(self._frames.with_images(steps) if self._frames else steps)
+
+    def _wait_for_success(self, steps: int) -> None:
+        self._patience -= steps
+        if self._patience <= 0 and self.success is not None and not len(self.success):
+            rule = "its reward is above 0"
+            if self.success.predicate is not positive_reward:
+                rule = "success_predicate says so"
+            warnings.warn(
+                "The success memory is still empty, so its updates are skipped. A step counts as "
+                f"a success if {rule}. Give a success_predicate that fits this task, such as "
+                "reward == 0 for rewards of -1 and 0.",
+                stacklevel=1,
+            )
+
+
+def main_rows(capacity: int, hindsight: Hindsight | None) -> int:
+    return capacity * (1 + hindsight.goals if hindsight else 1)

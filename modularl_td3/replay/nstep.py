@@ -101,6 +101,10 @@ class NStep:
             done.fill_(True)
         return self._windows(steps, extent(steps)[1])
 
+    def first_windows(self, steps: Columns) -> Columns:
+        """Return the n-step row of each env's first step, from [env, n_steps, ...] columns."""
+        return self._windows(steps, 1)
+
     def lengths_of_one(self, transition: Columns) -> Columns:
         """Return the "steps_to_next_obs" entries for one unbatched one-step transition."""
         shapes = self._length_shapes({key: value[None, None] for key, value in transition.items()})

@@ -1,6 +1,7 @@
 """Refusals shared by the replay parts: too little memory, and unfit transitions."""
 
 import math
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,22 @@ def _room_in_container() -> float:
         return int(CONTAINER_LIMIT.read_text()) - psutil.Process().memory_info().rss
     except (OSError, ValueError):  # no such file, or "max"
         return math.inf
+
+
+def require_same_values(key: Key, value: Tensor, dtype: torch.dtype) -> None:
+    """Refuse values that a buffer of this dtype would change. Mere rounding gets a warning."""
+    stored = value.to(dtype)
+    changed = ((stored != value) | (stored.to(value.dtype) != value)) & (value == value)
+    if not dtype.is_floating_point:
+        changed |= value != value
+    if not (at := _first(changed)):
+        return
+    fault = f"{key!r} is {value.dtype}, but the buffer holds {dtype}, as its first rows did"
+    fix = "Give every batch the same dtypes, such as 0.0 for 0."
+    are_floats = dtype.is_floating_point and value.is_floating_point()
+    if not (are_floats and stored[changed].isfinite().all()):
+        raise InputError(f"{fault}, so {value[at].item()} would become {stored[at].item()}. {fix}")
+    warnings.warn(f"{fault}, so its values are rounded. {fix}", stacklevel=1)
 
 
 def checked_rows(

@@ -21,15 +21,15 @@ from modularl_td3.columns import Columns, Key
 from modularl_td3.errors import InputError
 from modularl_td3.internals import torchrl as internals
 from modularl_td3.replay.layout import Groups, Layout, load_groups, save_groups
-from modularl_td3.replay.refusals import require_room
+from modularl_td3.replay.refusals import require_room, require_same_values
 from modularl_td3.replay.steps import DONE, TRUNCATED, columns_of, nest, time_major, unnest
 
 
 class RingBuffer(TensorDictReplayBuffer):
     """A `TensorDictReplayBuffer` of flat rows, in which the newest overwrite the oldest.
 
-    It keeps the keys of its first batch and adds none of its own. Writing is a slice copy for each
-    dtype, with no host read.
+    It keeps the keys and dtypes of its first batch, and adds no key of its own. Writing is a slice
+    copy for each dtype, with no host read unless a batch has other dtypes.
     """
 
     def __init__(
@@ -115,7 +115,7 @@ class RingBuffer(TensorDictReplayBuffer):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state. Its rows are the filled ones only, and share memory with the buffer."""
-        rows = {key: _head(column, len(self)) for key, column in self._columns.items()}
+        rows = {key: filled_part(column, len(self)) for key, column in self._columns.items()}
         return {
             "capacity": self.storage.max_size,
             "rows": nest(rows),
@@ -162,13 +162,15 @@ class RingBuffer(TensorDictReplayBuffer):
         return self._columns.keys() or None
 
     def _check(self, rows: Columns) -> None:
-        # A copy would broadcast a wrong shape without a word.
+        # A copy would broadcast a wrong shape, and cast a wrong dtype, without a word.
         for key, column in self._columns.items():
             if rows[key].shape[1:] != column.shape[1:]:
                 raise InputError(
                     f"{key!r} has shape {list(rows[key].shape[1:])} per transition, but the buffer "
                     f"holds {list(column.shape[1:])}. Reshape it."
                 )
+            if rows[key].dtype != column.dtype:
+                require_same_values(key, rows[key], column.dtype)
 
     def _slots(self, start: int, count: int) -> Tensor:
         slots = torch.arange(start, start + count, device=self.storage.device)
@@ -197,7 +199,7 @@ def row_bytes(example: Columns) -> int:
     return sum(value.nbytes for value in example.values())
 
 
-def _head(column: Tensor, count: int) -> Tensor:
+def filled_part(column: Tensor, count: int) -> Tensor:
     # `torch.save` writes all the memory behind a slice. Through DLPack, the same bytes come back
     # as a tensor whose storage ends where its rows do. Only a capsule may be of any GPU.
     return torch.from_dlpack(to_dlpack(column[:count])) if count else column[:0].clone()

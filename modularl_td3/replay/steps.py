@@ -60,6 +60,12 @@ def join(held: Columns, new: Columns, *, restart: str) -> Columns:
     """Append new steps to held ones, in fresh memory because collectors reuse theirs."""
     if not held:
         return {key: value.detach().clone() for key, value in new.items()}
+    require_alike(held, new, restart=restart)
+    return {k: torch.cat([held[k].to(v.device), v.detach()], dim=1) for k, v in new.items()}
+
+
+def require_alike(held: Columns, new: Columns, *, restart: str) -> None:
+    """Refuse steps that cannot go on from the held ones."""
     if held.keys() != new.keys():
         changed = ", ".join(sorted(map(repr, held.keys() ^ new.keys())))
         raise InputError(f"Only some batches have {changed}. Give every batch the same keys.")
@@ -68,7 +74,6 @@ def join(held: Columns, new: Columns, *, restart: str) -> Columns:
             f"The batch has {extent(new)[0]} envs, but the one before had {extent(held)[0]}. "
             f"Call {restart} before changing the envs."
         )
-    return {k: torch.cat([held[k].to(v.device), v.detach()], dim=1) for k, v in new.items()}
 
 
 def nest(columns: Columns) -> dict[str, Any]:

@@ -68,3 +68,32 @@ def test_a_containers_limit_counts(tmp_path, monkeypatch):
     refusals.CONTAINER_LIMIT.write_text("1000000\n")
     with pytest.raises(InputError, match="needs 1,000,000 bytes"):
         refusals.require_room(10**6, torch.device("cpu"), what="It")
+
+
+def _rewards(*values):
+    memory = RecentMemory(8)
+    for value in values:
+        memory.add(TensorDict(reward=value))
+    return memory[:]["reward"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "change"),
+    [
+        (0, 0.75, "0.75 would become 0"),
+        (0, float("nan"), "nan would become"),
+        (True, 2, "2 would become True"),
+        (torch.tensor(0, dtype=torch.uint8), torch.tensor(-1, dtype=torch.int8), "become 255"),
+        (0.0, 2**24 + 1, "16777217 would become 16777216"),
+        (0.0, torch.tensor(1e300, dtype=torch.float64), "would become inf"),
+    ],
+)
+def test_a_value_that_the_first_rows_dtype_would_change_is_named(first, later, change):
+    with pytest.raises(InputError, match=f"'reward' is torch.*first rows.*{change}"):
+        _rewards(first, later)
+
+
+def test_a_value_that_fits_another_dtype_is_kept_and_rounding_is_warned_of():
+    assert _rewards(0.5, 3, True) == [0.5, 3, 1]
+    with pytest.warns(UserWarning, match="float64, but the buffer holds torch.float32.*rounded"):
+        assert _rewards(0.5, torch.tensor(0.1, dtype=torch.float64)) == pytest.approx([0.5, 0.1])
