@@ -1,0 +1,1 @@
+"""Logged transitions: reading them from files, checking them and finding their episodes."""
