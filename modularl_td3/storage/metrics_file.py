@@ -1,23 +1,37 @@
-"""A run's metrics as CSV: a header, then one row of numbers for each logged step."""
+"""A run's metrics as CSV: a header, then one row of numbers for each logged step.
+
+Only reading needs pandas, so a new run does not import it.
+"""
 
 import csv
 import io
 import math
+import re
 from collections.abc import Iterable, Mapping
 from numbers import Integral
 from pathlib import Path
-from typing import SupportsFloat
+from typing import NamedTuple, SupportsFloat
 
 import numpy as np
 
+from modularl_td3.console import printable
 from modularl_td3.errors import InputError
 from modularl_td3.storage.atomic import atomic_write, writing
 
 Row = dict[str, str]
 
+COLUMNS = (
+    *("step", "seconds", "steps_per_second", "updates", "episodes"),
+    *("episode_return", "eval_return"),
+)
+NUMBER = re.compile(r"[-+−]?(\d*([., ]\d{3})*[.,]?\d*(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
+FORMULA_STARTS = ("=", "+", "-", "@")
+
 
 class MetricsFile:
     """Starts a metrics file, or continues one. `columns` come first, and others as they appear.
+
+    A file that was saved by another program is put back into shape, and keeps its notes.
 
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -30,61 +44,136 @@ class MetricsFile:
 
     def __init__(self, path: str | Path, columns: Iterable[str] = ()) -> None:
         self.path = Path(path)
-        existing, rows = _read(self.path) if self.path.exists() else ([], [])
-        self._replace(list(dict.fromkeys(["step", *existing, *columns])), rows)
+        self._columns = ["step", *map(_heading, columns)]
+        self._rows: list[Row] = []
+        self._load()
 
     def append(self, row: Mapping[str, SupportsFloat | None]) -> None:
         """Write a row through to the file. Missing values are left blank."""
         if row.get("step") is None:
             raise ValueError(f"A row needs a step, but is {row}.")
-        if new := [column for column in row if column not in self.columns]:
-            _, rows = _read(self.path)
-            self._replace([*self.columns, *new], rows)
-        with writing(self.path), self.path.open("ab") as file:
-            file.write(_line(_cell(row.get(column)) for column in self.columns))
+        cells = {_heading(name): _cell(value) for name, value in row.items()}
+        if self._size() != self._written:  # somebody has saved it during the run
+            self._load()
+        if not cells.keys() <= set(self._columns):
+            self._replace([*self._columns, *cells], self._rows)
+        with writing(self.path), self.path.open("ab", buffering=0) as file:
+            try:
+                line = self._line(cells)
+                while line:
+                    line = line[file.write(line) :]
+            except OSError:  # half a number would pass for a whole one
+                file.truncate(self._written)
+                raise
+            self._written = file.tell()
+        self._rows.append(cells)
 
     def rewind(self, step: int) -> None:
         """Drop what was logged after `step`, which a resumed run is about to log again."""
-        _, rows = _read(self.path)
-        self._replace(self.columns, (row for row in rows if float(row["step"]) <= step))
+        self._replace(self._columns, [row for row in self._rows if float(row["step"]) <= step])
 
-    def _replace(self, columns: list[str], rows: Iterable[Row]) -> None:
+    def _load(self) -> None:
+        if not self.path.exists():
+            self._replace(self._columns, self._rows)
+            return
+        contents = _read(self.path)
+        cells = {_heading(name): column for name, column in contents.cells.items()}
+        rows = [dict(zip(cells, row, strict=True)) for row in zip(*cells.values(), strict=True)]
+        self._replace(["step", *cells, *self._columns], rows)
+
+    def _replace(self, columns: list[str], rows: list[Row]) -> None:
+        columns = list(dict.fromkeys(columns))
         with atomic_write(self.path) as file:
-            file.write(_line(columns))
-            file.writelines(_line(row.get(column, "") for column in columns) for row in rows)
-        self.columns = columns
+            file.write(_line(map(spreadsheet_text, columns)))
+            file.writelines(_line(row.get(name, "") for name in columns) for row in rows)
+            written = file.tell()
+        self._columns, self._rows, self._written = columns, rows, written
+
+    def _line(self, row: Row) -> bytes:
+        return _line(row.get(name, "") for name in self._columns)
+
+    def _size(self) -> int | None:
+        with writing(self.path):
+            return self.path.stat().st_size if self.path.exists() else None
 
 
 def read_metrics(path: str | Path) -> dict[str, np.ndarray]:
-    """Return each column as floats, with NaN for blanks. The run may still be writing."""
-    columns, rows = _read(Path(path))
-    return {name: np.array([float(row[name] or math.nan) for row in rows]) for name in columns}
+    """Return each column of numbers in the order of the steps, with NaN for blanks.
+
+    The run may still be writing.
+    """
+    return _read(Path(path)).numbers
 
 
-def _read(path: Path) -> tuple[list[str], list[Row]]:
-    try:
-        text = path.read_bytes().decode("utf-8-sig", errors="replace")
-    except OSError as error:
-        raise InputError(f"{path} cannot be read ({error.strerror}). Check the path.") from error
-    # A last line without its newline was torn by a kill, and may end in half a number.
-    lines = csv.reader(line for line in io.StringIO(text, newline="") if line[-1] in "\r\n")
-    columns = next(lines, ["step"])
-    if "step" not in columns:
-        raise InputError(f"{path} has no 'step' column in line 1. Fix that line or move the file.")
-    try:
-        return columns, [_row(columns, cells) for cells in lines if cells]
-    except (ValueError, csv.Error) as error:
-        raise InputError(
-            f"{path} is damaged: line {lines.line_num} is not a row of {len(columns)} numbers "
-            "or blanks with a step. Remove that line."
-        ) from error
+def spreadsheet_text(text: str) -> str:
+    """A spreadsheet would run =1+1 or -x as a formula, but not after an apostrophe."""
+    return f"'{text}" if text.lstrip("' ").startswith(FORMULA_STARTS) else text
 
 
-def _row(columns: list[str], cells: list[str]) -> Row:
-    row = dict(zip(columns, cells, strict=True))
-    for cell in [row["step"], *filter(None, cells)]:
-        float(cell)  # raises unless it is a number
-    return row
+class _Contents(NamedTuple):
+    numbers: dict[str, np.ndarray]
+    cells: dict[str, list[str]]  # of every column, also a user's notes, as we would write them
+
+
+def _read(path: Path) -> _Contents:
+    from modularl_td3.storage.tables import numbers, read_table
+
+    table = read_table(path, COLUMNS, as_text=True)
+    if _ends_in_half_a_row(path):
+        table = table.iloc[:-1]
+    names = _names(path, list(table.columns))
+    table.columns = names
+    texts = {name: table[name].fillna("").tolist() for name in names}
+    values = {name: numbers(table, name) for name in names if _is_metric(name, texts[name])}
+    if (stepless := table.index[~np.isfinite(values["step"])]).size:
+        raise InputError(f"{path}, row {stepless[0]} has no step. Remove that row.")
+
+    order = np.argsort(values["step"], kind="stable")
+    for name, column in values.items():
+        texts[name] = list(map(_respelt, texts[name], column.tolist()))
+    return _Contents(
+        {name: column[order] for name, column in values.items()},
+        {name: [column[row] for row in order] for name, column in texts.items()},
+    )
+
+
+def _ends_in_half_a_row(path: Path) -> bool:
+    """A power cut may tear the last line. An editor may only have dropped its line break."""
+    *lines, last = path.read_bytes().split(b"\n")
+    fewest = min((line.count(b",") for line in lines if line.strip()), default=0)
+    return bool(last.strip(b"\0\r\t ,")) and last.count(b",") < fewest
+
+
+def _names(path: Path, headings: list[str]) -> list[str]:
+    """Undo `spreadsheet_text` and a change of letter case, and name what has no heading."""
+    names = []
+    for position, name in enumerate(headings, start=1):
+        if name.lower() in COLUMNS and name.lower() not in headings:
+            name = name.lower()
+        elif name[:1] == "'" and spreadsheet_text(name[1:]) == name:
+            name = name[1:]
+        if name in names:
+            raise InputError(f"{path} has two columns named {name!r}. Rename or remove one.")
+        names.append(name or f"column {position}")
+    if "step" not in names:
+        raise InputError(f"{path} has no 'step' column. Put that heading back.")
+    return names
+
+
+def _is_metric(name: str, cells: list[str]) -> bool:
+    """Among numbers, a word is a mistake. Among words, a number is a note."""
+    words = sum(not NUMBER.fullmatch(cell.strip()) for cell in cells if cell)
+    return name in COLUMNS or not words or 2 * words < sum(map(bool, cells))
+
+
+def _respelt(cell: str, value: float) -> str:
+    if math.isnan(value) and not cell.strip():
+        return ""
+    return cell if re.fullmatch(r"-?\d+", cell) else str(value)
+
+
+def _heading(name: str) -> str:
+    return printable(name).strip()
 
 
 def _cell(value: SupportsFloat | None) -> str:

@@ -12,26 +12,22 @@ from modularl_td3.errors import InputError
 from modularl_td3.policies.loading import save_policy
 from modularl_td3.policies.policy_file import read_policy
 from modularl_td3.storage.folder import RunFolder
-from modularl_td3.storage.metrics_file import MetricsFile
+from modularl_td3.storage.metrics_file import COLUMNS, MetricsFile
 from modularl_td3.training.algorithms import Algorithm, Scalars
 from modularl_td3.training.loggers import log_row
-
-COLUMNS = (
-    *("step", "seconds", "steps_per_second", "updates", "episodes"),
-    *("episode_return", "eval_return"),
-)
 
 Review = Callable[[dict[str, float]], str | None]
 
 
 def require_own_names(metrics: Scalars, algorithm: Algorithm) -> None:
     """Refuse a scalar of the loss that would take the place of one of the run's columns."""
-    taken = (*COLUMNS, *algorithm.status_names)
-    if name := next((name for name in metrics if name in taken), None):
-        raise InputError(
-            f"The loss reports a scalar {name!r}, but the run has a column of that name. "
-            f"Rename it: {', '.join(taken)} are taken."
-        )
+    taken = (*COLUMNS, "eval_success_rate", *algorithm.status_names)
+    for name in metrics:
+        if name in taken or name.startswith("info/"):
+            raise InputError(
+                f"The loss reports a scalar {name!r}, but the run has a column of that name. "
+                f"Rename it: {', '.join(taken)} and info/... are taken."
+            )
 
 
 class Records:
