@@ -14,6 +14,7 @@ from modularl_td3.errors import InputError
 from modularl_td3.storage.atomic import PARTIAL_FILES, writing
 
 LOCK_NAME = ".lock"
+SWEEP_SETTINGS = "sweep.toml"
 
 
 class RunFolder:
@@ -69,6 +70,13 @@ class RunFolder:
             )
         return folder
 
+    @property
+    def name(self) -> str:
+        """For a run of a sweep, its path from the sweep's folder on."""
+        path = self.path.absolute()
+        sweeps = (above for above in path.parents[:2] if (above / SWEEP_SETTINGS).exists())
+        return path.relative_to(next(sweeps, path).parent).as_posix()
+
     def is_run(self) -> bool:
         return os.path.isfile(self.settings)  # noqa: PTH113  (Path's raises without permission)
 
@@ -107,7 +115,7 @@ class RunFolder:
 
 def default_path(env_name: str, recipe: str, seed: int) -> Path:
     """Reserve an unused folder under `runs/`, so that runs started together get one each."""
-    name = re.sub(r"[^\w.]+", "-", f"{env_name[:100]}-{recipe}-seed{seed}").strip("-.")
+    name = folder_name(f"{env_name[:100]}-{recipe}-seed{seed}")
     with writing(Path("runs")):
         Path("runs").mkdir(exist_ok=True)
         for attempt in itertools.count(1):
@@ -116,6 +124,10 @@ def default_path(env_name: str, recipe: str, seed: int) -> Path:
                 path.mkdir()
                 break
     return path
+
+
+def folder_name(text: str) -> str:
+    return re.sub(r"[^\w.]+", "-", text).strip("-.")
 
 
 def resume_command(path: Path) -> str:

@@ -1,16 +1,17 @@
 """Copies of the metrics for TensorBoard or any other TorchRL logger."""
 
 import importlib.util
-import os
-import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from types import SimpleNamespace
 from typing import SupportsFloat
 
-from torchrl.record.loggers import CSVLogger, Logger, MLFlowLogger, TensorboardLogger, WandbLogger
+from torchrl.record.loggers import CSVLogger, Logger, MLFlowLogger, TensorboardLogger
 
 from modularl_td3.errors import InputError, import_extra, suggest
 from modularl_td3.storage.atomic import writing
 from modularl_td3.storage.folder import RunFolder
+from modularl_td3.training.outside_loggers import mlflow_run, path_safe, wandb_run
 
 LOGGERS = ("tensorboard", "csv", "wandb", "mlflow")
 
@@ -31,23 +32,29 @@ def check_logger(logger: str | Logger | None) -> None:
         raise InputError(f"The logger {logger!r} is not installed. Run: pip install {logger}")
 
 
-def make_logger(logger: str | Logger | None, folder: RunFolder) -> Logger | None:
-    """Return the named logger, writing inside `folder`. An instance or None passes through.
+@contextmanager
+def logging_to(logger: str | Logger | None, folder: RunFolder) -> Iterator[Logger | None]:
+    """Open the named logger inside `folder`, and end it. An instance or None passes through."""
+    if not isinstance(logger, str):
+        yield logger
+    elif logger in ("mlflow", "wandb"):
+        with (mlflow_run if logger == "mlflow" else wandb_run)(folder) as outside:
+            yield outside
+    else:
+        kind = TensorboardLogger if logger == "tensorboard" else CSVLogger
+        with writing(folder.path / logger):
+            local = kind(logger, log_dir=str(folder.path.absolute()))
+        with closing(local):
+            yield local
 
-    Call `close()` on a logger that was made here when the run ends.
-    """
+
+def make_logger(logger: str | Logger | None, folder: RunFolder) -> Logger | None:
+    """`logging_to`, for a caller that calls `close()` on a logger that was made here."""
     if not isinstance(logger, str):
         return logger
-    path = folder.path.absolute()
-    with writing(path / logger):
-        if logger == "tensorboard":
-            return TensorboardLogger("tensorboard", log_dir=str(path))
-        if logger == "csv":
-            return CSVLogger("csv", log_dir=str(path))
-    if logger == "wandb":
-        return WandbLogger(path.name, save_dir=str(path))
-    tracking_uri = os.environ.get("MLFLOW_TRACKING_URI", f"sqlite:///{path / 'mlflow.db'}")
-    return MLFlowLogger(path.name, tracking_uri=tracking_uri)
+    stack = ExitStack()
+    opened = stack.enter_context(logging_to(logger, folder))
+    return SimpleNamespace(log_scalar=opened.log_scalar, close=stack.close)
 
 
 def log_row(logger: Logger | None, row: Mapping[str, SupportsFloat | None]) -> None:
@@ -57,6 +64,6 @@ def log_row(logger: Logger | None, row: Mapping[str, SupportsFloat | None]) -> N
     values = {name: float(value) for name, value in row.items() if value is not None}
     step = int(values.pop("step"))
     for name, value in values.items():
-        if isinstance(logger, MLFlowLogger):  # which refuses any other character in a name
-            name = re.sub(r"[^\w./ -]", "_", name)
+        if isinstance(logger, MLFlowLogger | CSVLogger):  # the second makes a file of each name
+            name = path_safe(name)
         logger.log_scalar(name, value, step=step)

@@ -79,15 +79,10 @@ class Progress:
         self._latest |= {name: value for name, value in row.items() if not math.isnan(value)}
         self._up_to_date = False
 
-    def update(
-        self, step: int, episode_return: float | None = None, eval_return: float | None = None
-    ) -> None:
-        """Record the run's step. A return that is None or NaN keeps its last value."""
+    def update(self, step: int) -> None:
         now = self._updated_at = seconds_between_tasks()
         self._step = step
         self._up_to_date = False
-        given = {"episode_return": episode_return, "eval_return": eval_return}
-        self.note({name: value for name, value in given.items() if value is not None})
 
         if now - self._samples[-1][0] < SECONDS_BETWEEN_SAMPLES:
             return

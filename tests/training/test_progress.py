@@ -30,12 +30,23 @@ def test_plain_lines_are_few_and_include_the_last(clock, monkeypatch):
     with Progress(2200, start_step=1000) as progress:
         for second in range(1, 13):
             clock.now = second
-            progress.update(1000 + 100 * second, -150.0, 0.5 if second == 7 else math.nan)
+            progress.note({"episode_return": -150, "eval_return": 0.5 if second == 7 else math.nan})
+            progress.update(1000 + 100 * second)
     assert output.getvalue().splitlines() == [
         "step 1,500/2,200  return -150.0  100 steps/s  0:00:07 left",
         "step 2,000/2,200  return -150.0  eval 0.5  100 steps/s  0:00:02 left",
         "step 2,200/2,200  return -150.0  eval 0.5  100 steps/s",
     ]
+
+
+def test_the_success_rate_and_info_are_shown(clock, monkeypatch):
+    output = use_console(monkeypatch, terminal=False)
+    monkeypatch.setattr(module, "MOST_INFO_SHOWN", 2)
+    with Progress(100, start_step=100) as progress:
+        progress.note({"eval_success_rate": 0.75, "loss_actor": 1, "info/x\x1b": 0.5, "info/y": 20})
+        progress.note({"info/z": 1})
+    expected = r"step 100/100  success 75%  info/x\x1b 0.5  info/y 20.0  and 1 more in metrics.csv"
+    assert output.getvalue().splitlines() == [expected]
 
 
 def test_the_rate_forgets_the_compiler(clock, monkeypatch):
@@ -51,9 +62,11 @@ def test_a_terminal_gets_a_bar_with_room_for_a_spinner(clock, monkeypatch):
     with pytest.raises(KeyboardInterrupt), Progress(1000) as progress:
         with console.working("Compiling"):
             clock.now = 2
-        progress.update(500, episode_return=-20.0)
+        progress.note({"episode_return": -20.0, "info/:fire:[b]": 2.0})
+        progress.update(500)
         raise KeyboardInterrupt
     text = output.getvalue()
     assert "━" in text and "Compiling: done" in text
     assert "500/1,000  return -20.0  250 steps/s  0:00:02 left" in text
+    assert "info/:fire:[b] 2" in text
     assert text.rindex("\x1b[?25h") > text.rindex("\x1b[?25l")  # the cursor is shown again
