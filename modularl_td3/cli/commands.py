@@ -83,10 +83,10 @@ def export(path: str, file: str, best: bool = False) -> None:
     console.print(f"Wrote {file}")
 
 
-def report(paths: list[str], out: str | None = None) -> None:
+def report(paths: list[str], **options: Any) -> None:
     from modularl_td3.reports import report as reporter
 
-    reporter.report(paths, out)
+    reporter.report(paths, **options)
 
 
 def bench(named: str | None = None, **flags: Any) -> None:

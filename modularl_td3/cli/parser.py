@@ -61,6 +61,15 @@ def parse(argv: Sequence[str]) -> dict[str, Any]:
     report = command("report", "report", "Tabulate and plot the runs in or below some folders.")
     report.add_argument("paths", nargs="+", metavar="DIR")
     report.add_argument("--out", metavar="FILE", help="the picture [report.png]")
+    report.add_argument("--table", metavar="FILE", help="also write the table: .csv or .md")
+    report.add_argument("--labels", nargs="+", metavar="NAME", help="one for each DIR")
+    report.add_argument("--metric", metavar="COLUMN", help="any of metrics.csv [the return]")
+    report.add_argument("--lowest", action="store_true", help="a lower value is the better one")
+    report.add_argument(
+        "--last", type=number, metavar="K", help="average a run's last K values [1]"
+    )
+    report.add_argument("--baseline", metavar="NAME", help="the group to beat [the first]")
+    report.add_argument("--x", choices=("steps", "seconds"), help="the picture's x axis [steps]")
 
     add_bench_flags(command("bench", "bench", "Find the quickest way to run an environment."))
 

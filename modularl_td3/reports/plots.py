@@ -10,18 +10,17 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from modularl_td3.reports.run_groups import (
-    Group,
-    RunRecord,
-    bootstrap_interval,
-    interquartile_mean,
-)
+from modularl_td3.console import printable
+from modularl_td3.reports.experiments import name_among, task_of
+from modularl_td3.reports.run_groups import Group, RunRecord
+from modularl_td3.reports.statistics import bootstrap_interval, interquartile_mean
 
+X_LABELS = {"step": "steps", "seconds": "wall time in seconds"}
 CURVE_POINTS = 200
 COLORS = [f"C{index}" for index in range(10)]
 LINE_STYLES = ["-", "--", ":", "-."]
 COUNTERS = {"step", "seconds", "updates", "episodes"}
-SHARES = {"saturated_actions", "support_edge", "sparsity"}
+SHARES = {"saturated_actions", "support_edge", "sparsity", "eval_success_rate"}
 # Columns that are read against each other. Every other one gets a panel of its own.
 SHARED_PANELS = {
     "episode_return": "return",
@@ -31,43 +30,46 @@ SHARED_PANELS = {
 }
 
 
-def learning_curves(groups: list[Group]) -> Figure:
-    """Draw a panel for each environment, with a curve and a band for each group."""
-    groups = [group for group in groups if group.by_seed()]
-    envs = list(dict.fromkeys(group.env for group in groups))
-    longest_legend = max(sum(group.env == env for group in groups) for env in envs)
-    figure, panels = _grid(len(envs), width=6.0, height=4.0 + 0.25 * longest_legend)
+def learning_curves(groups: list[Group], x: str = "step") -> Figure:
+    """Draw a panel for each environment and metric, with a curve and a band for each group."""
+    rivals: dict[tuple[str, str], list[Group]] = {}
+    for group in groups:
+        rivals.setdefault((group.env, group.metric), []).append(group)
+    longest_legend = max(map(len, rivals.values()))
+    figure, panels = _grid(len(rivals), x, width=6.0, height=4.0 + 0.25 * longest_legend)
     figure.suptitle("Interquartile mean over seeds, with 95% bootstrap bands")
 
     # A label keeps its look from panel to panel.
     looks = itertools.cycle(itertools.product(LINE_STYLES, COLORS))
     look = dict(zip(dict.fromkeys(group.label for group in groups), looks, strict=False))
-    for env, panel in zip(envs, panels, strict=True):
-        for group in groups:
-            if group.env == env:
-                _draw_group(panel, group, *look[group.label])
-        panel.set_title(env, parse_math=False)
-        panel.set_ylabel("return")
+    for ((env, metric), shown), panel in zip(rivals.items(), panels, strict=True):
+        for group in shown:
+            _draw_group(panel, group, x, *look[group.label])
+        averaged = f", mean of the last {shown[0].last}" if shown[0].last > 1 else ""
+        panel.set_title(printable(env), parse_math=False)
+        panel.set_ylabel(printable(metric) + averaged, parse_math=False)
         _legend(panel, loc="upper left", bbox_to_anchor=(0, -0.16))
     return figure
 
 
-def diagnostics(run: RunRecord, title: str) -> Figure:
+def diagnostics(run: RunRecord, title: str | None = None, x: str = "step") -> Figure:
     """Draw every column of one run that has values."""
+    name = name_among(run.settings, [], run.label)
+    title = title or f"{task_of(run.settings)}, {name}, seed {run.settings.get('seed')}"
     columns: dict[str, list[str]] = {}
     for column in sorted(run.metrics, key=lambda name: name == "steps_per_second"):
         if column not in COUNTERS and run.has(column):
             columns.setdefault(SHARED_PANELS.get(column, column), []).append(column)
 
-    figure, panels = _grid(len(columns), width=4.4, height=3.1)
-    figure.suptitle(title, parse_math=False)
+    figure, panels = _grid(len(columns), x, width=4.4, height=3.1)
+    figure.suptitle(printable(title), parse_math=False)
     for (name, shown), panel in zip(columns.items(), panels, strict=True):
         for column in shown:
-            steps, values = run.series(column)
+            steps, values = run.series(column, x)
             marker = "." if len(steps) < 30 else ""
             panel.plot(steps, values, label=column, marker=marker, linewidth=1.2)
-        panel.set_title(name, parse_math=False)
-        panel.set_xlim(0, 1.02 * max(run.last_step, 1))
+        panel.set_title(printable(name), parse_math=False)
+        panel.set_xlim(0, 1.02 * run.series(x)[1].max(initial=1))
         if name in SHARES:
             panel.set_ylim(-0.02, 1.02)
         if shown != [name]:
@@ -78,39 +80,26 @@ def diagnostics(run: RunRecord, title: str) -> Figure:
     return figure
 
 
-def seed_curves(group: Group) -> tuple[np.ndarray, np.ndarray]:
-    """Return steps [points] and returns [seeds, points], masked where a seed has no data."""
-    series = [
-        [run.series(run.return_column or "") for run in repeats] for repeats in group.by_seed()
-    ]
-    logged = [steps for repeats in series for steps, _ in repeats]
+def seed_curves(group: Group, x: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return places [points] and values [seeds, points], from where every run has a value.
+
+    A run that has ended keeps its last value, so the curves end in the scores of the table.
+    """
+    series = [[group.curve(run, x) for run in repeats] for repeats in group.by_seed()]
+    logged = [places for repeats in series for places, _ in repeats]
     grid = np.unique(np.concatenate(logged))
+    grid = grid[grid >= max(places[0] for places in logged)]
     if len(grid) > CURVE_POINTS:
-        ends = [steps[end] for steps in logged for end in (0, -1)]
-        grid = np.union1d(np.linspace(grid[0], grid[-1], CURVE_POINTS), ends)
-    curves = [
-        np.ma.masked_invalid([np.interp(grid, *run, left=np.nan, right=np.nan) for run in repeats])
-        for repeats in series
-    ]
-    return grid, np.ma.stack([repeats.mean(axis=0) for repeats in curves])
+        grid = np.linspace(grid[0], grid[-1], CURVE_POINTS)
+    curves = [np.mean([np.interp(grid, *run) for run in repeats], axis=0) for repeats in series]
+    return grid, np.stack(curves)
 
 
-def _draw_group(panel: Axes, group: Group, line_style: str, color: str) -> None:
-    steps, curves = seed_curves(group)
-    middle, low, high = np.full((3, len(steps)), np.nan)
-    # Runs may end at different steps, so each stretch is estimated from the seeds that cover it.
-    covered = ~np.ma.getmaskarray(curves)
-    for seeds in np.unique(covered, axis=1).T:
-        stretch = (covered == seeds[:, None]).all(axis=0)
-        samples = np.asarray(curves)[seeds][:, stretch]
-        if len(samples) > 0:
-            middle[stretch] = interquartile_mean(samples)
-        if len(samples) > 1:
-            low[stretch], high[stretch] = bootstrap_interval(samples, resamples=1000)
-
-    sources = " and ".join(sorted({run.return_column for run in group.runs if run.return_column}))
+def _draw_group(panel: Axes, group: Group, x: str, line_style: str, color: str) -> None:
+    steps, curves = seed_curves(group, x)
+    middle = interquartile_mean(curves)
     unfinished = "" if all(run.finished for run in group.runs) else ", unfinished"
-    label = f"{group.label} (n={len(curves)}, {sources}{unfinished})"
+    label = f"{printable(group.label)} (n={len(curves)}{unfinished})"
     panel.plot(
         steps,
         middle,
@@ -119,7 +108,8 @@ def _draw_group(panel: Axes, group: Group, line_style: str, color: str) -> None:
         marker="." if len(steps) < 30 else "",
         label=textwrap.fill(label, 70),
     )
-    panel.fill_between(steps, low, high, color=color, alpha=0.2, linewidth=0)
+    if len(curves) > 1:
+        panel.fill_between(steps, *bootstrap_interval(curves), color=color, alpha=0.2, linewidth=0)
 
 
 def _legend(panel: Axes, **place: Any) -> None:
@@ -131,13 +121,13 @@ def _legend(panel: Axes, **place: Any) -> None:
         text.set(text=line.get_label(), parse_math=False)
 
 
-def _grid(count: int, width: float, height: float) -> tuple[Figure, list[Axes]]:
+def _grid(count: int, x: str, width: float, height: float) -> tuple[Figure, list[Axes]]:
     columns = 2 if count == 4 else min(count, 3)
     rows = math.ceil(count / columns)
     figure = Figure(figsize=(width * columns, height * rows), dpi=130, layout="constrained")
     panels = [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
     for panel in panels:
-        panel.set_xlabel("environment steps")
+        panel.set_xlabel(X_LABELS[x])
         panel.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
         panel.xaxis.set_major_formatter(EngFormatter(sep=""))
         panel.grid(alpha=0.3)

@@ -7,32 +7,12 @@ from modularl_td3 import train
 from modularl_td3.errors import InputError
 from modularl_td3.reports import plots
 from modularl_td3.reports.report import report
-from modularl_td3.reports.run_groups import bootstrap_interval, find_runs, group_runs
+from modularl_td3.reports.run_groups import find_runs, group_runs
+from modularl_td3.reports.statistics import bootstrap_interval
 from modularl_td3.storage.metrics_file import MetricsFile
-from modularl_td3.storage.settings_file import read_settings, write_settings
+from modularl_td3.storage.settings_file import read_settings
 from tests.recipes.runs import ROOT
-
-
-@pytest.fixture
-def add_run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def add(returns, column="eval_return", **settings):
-        path = tmp_path / "runs" / str(len(list(tmp_path.glob("runs/*"))))
-        path.mkdir(parents=True)
-        defaults = {"env": "Task-v0", "recipe": "td3", "seed": 0, "steps": 200, "lr": 0.1}
-        write_settings(path / "settings.toml", defaults | settings)
-        columns = ["step", "episode_return", "eval_return", "loss_actor", "entropy"]
-        metrics = MetricsFile(path / "metrics.csv", columns)
-        for index, value in enumerate(returns, start=1):
-            metrics.append({"step": 100 * index, "loss_actor": 1.0, column: value})
-        return path
-
-    return add
-
-
-def rows(text):
-    return [" ".join(line.split()) for line in text.splitlines() if line.startswith("Task")]
+from tests.reports.table import rows
 
 
 def test_seeds_are_pooled_into_an_interquartile_mean(add_run, capsys):
@@ -51,7 +31,7 @@ def test_the_table_is_honest_about_thin_evidence(add_run, capsys):
     report("runs", "curves.svg")
     text = capsys.readouterr().out
     assert rows(text) == [
-        "Task-v0 td3 lr=0.1 1 20.0 none: one seed eval_return, 1 unfinished",
+        "Task-v0 td3 lr=0.1 1 20.0 none: one seed eval_return",
         "Task-v0 td3 lr=0.2 1 50.0 none: one seed episode_return, 1 unfinished",
     ]
     assert "runs/0, runs/1 repeat seed 0" in text
@@ -84,7 +64,7 @@ def test_a_users_parts_and_env_kwargs_group_and_label(add_run):
 
 
 def test_a_run_that_lacks_newer_settings_is_pooled_with_those_that_act_alike(add_run):
-    add_run([1]), add_run([1], seed=1, activation="relu", layer_norm=False)
+    add_run([1]), add_run([1], seed=1, activation="relu", layer_norm=False, hindsight=0)
     add_run([1], activation="tanh", layer_norm=False)
     groups = group_runs(find_runs(["runs"]))
     assert [(g.label, len(g.runs)) for g in groups] == [("td3", 2), ("td3 activation=tanh", 1)]
@@ -116,13 +96,13 @@ def test_the_interval_agrees_with_a_plain_bootstrap_and_repeats():
     assert interval == bootstrap_interval(samples)
 
 
-def test_curves_use_the_seeds_that_reach_each_step(add_run):
+def test_a_run_that_has_ended_keeps_its_last_value_in_the_curves(add_run):
     add_run([0, 10, 50]), add_run([2, 30], seed=1), add_run([1], env="Other-v0")
     other, task = plots.learning_curves(group_runs(find_runs(["runs"]))).axes
     assert (other.get_title(), task.get_title()) == ("Other-v0", "Task-v0")
-    assert task.lines[0].get_xydata().tolist() == [[100, 1], [200, 20], [300, 50]]
+    assert task.lines[0].get_xydata().tolist() == [[100, 1], [200, 20], [300, 40]]
     band = {tuple(corner) for corner in task.collections[0].get_paths()[0].vertices}
-    assert band == {(100, 0), (100, 2), (200, 10), (200, 30)}
+    assert band == {(100, 0), (100, 2), (200, 10), (200, 30), (300, 30), (300, 50)}
 
 
 def test_one_run_gets_a_panel_for_each_column_with_values(add_run):
