@@ -7,8 +7,11 @@ import re
 import shutil
 import tempfile
 import time
-from contextlib import closing, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock
 
 from modularl_td3.capture.cpu.compiler import Compiler, Source
 from modularl_td3.console import notify_once, working
@@ -16,6 +19,7 @@ from modularl_td3.internals import pytorch
 
 MOST_BYTES = 256 * 2**20
 ABANDONED_AFTER_SECONDS = 24 * 3600
+SECONDS_TO_WAIT = 120  # for another process, which may be suspended
 WORK_PREFIX = "building-"
 OURS = re.compile(r"[0-9a-f]{32}(-[0-9a-f]{32})?\.(so|pt2|lock)")  # with those of release 0.1
 
@@ -34,8 +38,13 @@ def load_libraries(sources: list[Source], compiler: Compiler, task: str) -> list
     libraries = {key: library for key in keys if (library := _load(folder, key))}
     missing = {key: s for key, s in zip(keys, sources, strict=True) if key not in libraries}
     if missing:
-        with working(task, parts=len(missing)) as advance, _workplace(folder) as work:
-            jobs = {Path(work, f"{key}.so"): source for key, source in missing.items()}
+        with (
+            working(task, parts=len(missing)) as advance,
+            _workplace(folder) as work,
+            _claimed(folder, missing),
+        ):
+            libraries |= {key: library for key in missing if (library := _load(folder, key))}
+            jobs = {Path(work, f"{k}.so"): s for k, s in missing.items() if k not in libraries}
             with closing(compiler.build(jobs)) as built:
                 for file in built:
                     home = folder if file.parent.parent == folder else file.parent
@@ -67,6 +76,24 @@ def _workplace(folder: Path) -> tempfile.TemporaryDirectory:
             "Set XDG_CACHE_HOME to a folder that can be written."
         )
         return tempfile.TemporaryDirectory(prefix=WORK_PREFIX, ignore_cleanup_errors=True)
+
+
+@contextmanager
+def _claimed(folder: Path, keys: Iterable[str]) -> Iterator[None]:
+    """Wait for whoever is building these, so that processes which start together share the work."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # a read-only cache, or a timeout: building twice does no harm
+            for path in sorted(folder / f"{key}.lock" for key in keys):
+                lock = FileLock(path, timeout=SECONDS_TO_WAIT)
+                lock.acquire()
+                stack.callback(_release, lock)
+        yield
+
+
+def _release(lock: FileLock) -> None:
+    lock.release()
+    with suppress(OSError):
+        Path(lock.lock_file).unlink()
 
 
 def _prune(folder: Path) -> None:

@@ -2,6 +2,8 @@ import os
 import shutil
 import tempfile
 import warnings
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -75,6 +77,19 @@ class TestCache:
         (notice,) = notices(torch.sin, torch.cos)
         assert f"Cannot write to the cache {warm} (Permission denied)" in notice
         assert set(warm.iterdir()) == files
+
+    def test_two_that_start_together_build_once(self, folder, tmp_path):
+        script = tmp_path / "counting"
+        real = compiler.find_compiler()
+        script.write_text(f'#!/bin/sh\necho >> "{tmp_path}/builds"; exec "$@"\n')
+        script.chmod(0o755)
+        counting = replace(real, command=(str(script), *real.command))
+        sources = [compiler.Source('extern "C" int seven() { return 7; }', ())]
+        with ThreadPoolExecutor() as pool:
+            loads = [pool.submit(cache.load_libraries, sources, counting, "Job") for _ in range(2)]
+        assert [load.result()[0].seven() for load in loads] == [7, 7]
+        assert (tmp_path / "builds").read_text() == "\n"
+        assert [file.suffix for file in folder.iterdir()] == [".so"]
 
     def test_what_was_used_longest_ago_makes_room(self, warm, monkeypatch):
         in_use = set(warm.iterdir())
