@@ -2,6 +2,7 @@ import copy
 from types import SimpleNamespace
 
 import gymnasium
+import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict
@@ -181,6 +182,30 @@ def test_a_loaded_or_copied_agent_goes_on_as_the_original(tmp_path):
         observe(agent, 3, seed=2)
     assert_close([weights(loaded), weights(copied)], [weights(saved)] * 2, rtol=0, atol=0)
     assert loaded.global_step == 6
+
+
+@pytest.mark.parametrize("number", [np.float64, np.float32])
+def test_numpys_numbers_are_saved_and_loaded(number, tmp_path):
+    agent, loaded = make_agent(lr=number(1e-3), tau=number(0.5)), make_agent(tau=0.5)
+    agent.qf_optimizer.param_groups[0] |= {"trial": np.int64(3), "schedule": np.arange(2.0)}
+    observe(agent, 2)
+    agent.save(tmp_path / "agent.pt")
+    allowed = set(torch.serialization.get_safe_globals())
+    loaded.load(tmp_path / "agent.pt")
+    assert loaded.qf_optimizer.param_groups[0]["lr"] == number(1e-3)
+    assert set(torch.serialization.get_safe_globals()) == allowed
+    for one in agent, loaded:
+        observe(one, 2)
+    assert_close(weights(loaded), weights(agent), rtol=0, atol=0)
+
+
+def test_what_could_not_be_loaded_does_not_replace_a_file(tmp_path):
+    agent = make_agent()
+    agent.save(tmp_path / "agent.pt")
+    agent.qf_optimizer.param_groups[0]["notes"] = SimpleNamespace()
+    with pytest.raises(InputError, match=r"hold a types\.SimpleNamespace"):
+        agent.save(tmp_path / "agent.pt")
+    make_agent().load(tmp_path / "agent.pt")
 
 
 def test_the_actor_loads_alone_where_the_critics_differ(tmp_path):
