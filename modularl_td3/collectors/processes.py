@@ -5,9 +5,10 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing import connection, resource_tracker
 
+import psutil
 import torch
 from torchrl.collectors import MultiSyncCollector
 
@@ -84,7 +85,8 @@ def _is_open(process: multiprocessing.Process) -> bool:
 
 def _follow_the_learner() -> None:
     """Leave it to the learner when to stop, but never outlive it."""
-    os.setpgid(0, 0)  # signals to the learner's group no longer reach this worker
+    if hasattr(os, "setpgid"):  # Windows has no such groups
+        os.setpgid(0, 0)  # signals to the learner's group no longer reach this worker
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
@@ -93,12 +95,19 @@ def _exit_with_parent() -> None:
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()
-    os.killpg(os.getpid(), signal.SIGKILL)  # the group holds what the environments started
+    if hasattr(os, "killpg"):
+        os.killpg(os.getpid(), signal.SIGKILL)  # the group holds what the environments started
+    for process in [*psutil.Process().children(recursive=True), psutil.Process()]:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 @contextmanager
 def _sigint_held_back() -> Iterator[None]:
     """Children inherit the mask, which shields them from Ctrl-C while they import."""
+    if not hasattr(signal, "pthread_sigmask"):  # Windows
+        yield
+        return
     resource_tracker.ensure_running()  # its start would lift the mask
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     try:
@@ -118,7 +127,7 @@ def _thread_count_kept() -> Iterator[None]:
 
 
 def _fate(exit_code: int) -> str:
-    if exit_code == -signal.SIGKILL:
+    if -exit_code == getattr(signal, "SIGKILL", None):
         return "was killed, perhaps because the machine ran out of memory"
     if exit_code < 0:
         return f"died of signal {-exit_code} ({signal.strsignal(-exit_code)})"
