@@ -25,9 +25,10 @@ from modularl_td3.collectors.processes import WorkerCollector
 from modularl_td3.console import console
 from modularl_td3.envs.base import BatchedEnv
 from modularl_td3.envs.make import bind_env
-from modularl_td3.envs.spaces import action_spec, leaves
+from modularl_td3.envs.spaces import action_spec
 from modularl_td3.launch.assembly import assembled
 from modularl_td3.launch.resolve import resolve
+from modularl_td3.leaves import leaves
 from modularl_td3.modules.architecture import Architecture
 
 BATCH_STEPS = 32  # of every env, in a collector's batch

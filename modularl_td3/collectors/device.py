@@ -15,7 +15,8 @@ from modularl_td3.collectors.acting import Policy
 from modularl_td3.collectors.rollouts import make_rollout, number_new_episodes
 from modularl_td3.envs.base import BatchedEnv
 from modularl_td3.envs.info import InfoMeans
-from modularl_td3.envs.make import with_is_init
+from modularl_td3.envs.tensor_env import TensorEnv
+from modularl_td3.envs.torchrl_envs import with_is_init
 from modularl_td3.errors import InputError
 
 
@@ -87,6 +88,8 @@ class DeviceCollector(BaseCollector):
         if self.pre_collect_hook is not None:
             self.pre_collect_hook()
         batch = self._rollout.run(steps)
+        if isinstance(self.env, TensorEnv) and self._traj_ids.is_cpu:
+            self.env.check_health()  # its compiled step can only take note of a fault
         self._frames += frames
         if self.post_collect_hook is not None:
             self.post_collect_hook(batch)

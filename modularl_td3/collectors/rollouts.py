@@ -291,6 +291,9 @@ class TorchRLRollout:
             rows.append(row.copy().set(TRAJ_IDS, self.traj_ids.reshape(row.shape)).clone())
             number_new_episodes(self.traj_ids, row["next", "done"])
         batch: TensorDictBase = torch.stack(rows, dim=len(self.env.batch_size))
+        for flags in (batch, batch["next"]):
+            if "truncated" not in flags:  # as in TorchRL's default done spec
+                flags["truncated"] = flags["done"] & ~flags["terminated"]
         return batch.refine_names(..., "time")
 
 

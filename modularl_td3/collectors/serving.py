@@ -6,6 +6,7 @@ import random
 import traceback
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -19,6 +20,7 @@ from torchrl.collectors import BaseCollector
 
 from modularl_td3.collectors.device import DeviceCollector
 from modularl_td3.columns import Columns, flat
+from modularl_td3.envs.gym import registry
 from modularl_td3.envs.make import EnvSource, make_env
 from modularl_td3.errors import InputError, RunError
 from modularl_td3.modules.env_state import EnvState
@@ -28,7 +30,7 @@ class Job(NamedTuple):
     """All that a worker needs to build its collector."""
 
     env_source: EnvSource
-    spec: EnvSpec | None  # of an id, which may be registered in the learner's process only
+    spec: EnvSpec | None  # of an id, as it is registered in the learner's process
     num_envs: int
     backend: str
     policy: nn.Module
@@ -70,7 +72,9 @@ class Worker(BaseCollector):
 
     def build(self, job: Job, seed: int) -> dict[str, Any]:
         if job.spec is not None:
-            gym.registry.setdefault(job.spec.id, job.spec)
+            with suppress(InputError):
+                registry.find(str(job.env_source))  # imports its module, which must not come later
+            gym.registry[job.spec.id] = job.spec
         seed_everything(seed)
         env = make_env(job.env_source, num_envs=job.num_envs, backend=job.backend, seed=seed)
         self._collector = DeviceCollector(

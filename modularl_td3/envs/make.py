@@ -7,7 +7,7 @@ from typing import Any
 
 import gymnasium as gym
 import torch
-from torchrl.envs import EnvBase, InitTracker, SerialEnv, TransformedEnv
+from torchrl.envs import EnvBase
 
 from modularl_td3 import checks
 from modularl_td3.envs import mujoco
@@ -26,12 +26,13 @@ from modularl_td3.envs.gym import registry
 from modularl_td3.envs.gym.adapter import GymnasiumAdapter
 from modularl_td3.envs.gym.single import GymnasiumEnvs
 from modularl_td3.envs.gym.vector import adapt_vector_env
+from modularl_td3.envs.originals import LIMIT, ORIGINALS, differences
 from modularl_td3.envs.simulators.adapter import SimulatorEnv, adapt_simulator
 from modularl_td3.envs.tensor_env import TensorEnv
+from modularl_td3.envs.torchrl_envs import adapt_torchrl_env
 from modularl_td3.errors import InputError, suggest
 from modularl_td3.settings.import_names import named_function
 
-LIMIT = "max_episode_steps"
 BACKENDS = ("auto", "gymnasium", "batched")
 CLASSIC_TASKS: dict[str, type[TensorEnv]] = {
     "CartPole-v1": CartPole,
@@ -40,6 +41,7 @@ CLASSIC_TASKS: dict[str, type[TensorEnv]] = {
     "Pendulum-v1": Pendulum,
     "PendulumNoVel-v1": PendulumNoVel,
 }
+MOST_SINGLE_ENVS = 2**14  # each has its own memory, and is stepped in a Python loop
 
 
 def make_env(
@@ -169,11 +171,6 @@ def resolve_device(device: torch.device | str) -> torch.device:
         raise InputError(f"device is '{device}', which cannot be used here. Use 'cpu'.") from error
 
 
-def with_is_init(env: EnvBase) -> EnvBase:
-    """Make any TorchRL env mark the first step of each episode."""
-    return env if "is_init" in env.full_observation_spec else TransformedEnv(env, InitTracker())
-
-
 def _check_source(env: object) -> None:
     if isinstance(env, EnvBase) or not (isinstance(env, str | RegisteredTask) or callable(env)):
         raise InputError(
@@ -226,19 +223,27 @@ def _build(
             "single_action_space whose reset returns tensors."
         )
     if backend == ("gymnasium" if isinstance(first, EnvBase) else "batched"):
-        first.close(**({"raise_if_closed": False} if isinstance(first, EnvBase) else {}))
+        _close(first)
         raise InputError(
             f"backend is {backend!r}, but the env function returns a {type(first).__name__}, "
             "which is used as it is. Leave backend at 'auto'."
+        )
+    is_single = isinstance(first, gym.Env) or (isinstance(first, EnvBase) and not first.batch_size)
+    if is_single and num_envs > MOST_SINGLE_ENVS:
+        _close(first)
+        raise InputError(
+            f"num_envs is {num_envs:,}, but a process takes at most {MOST_SINGLE_ENVS:,} separate "
+            "environments. Use fewer, or a task that steps a whole batch at once."
         )
     if isinstance(first, gym.Env):
         return GymnasiumEnvs([first, *(build() for _ in range(num_envs - 1))], gymnasium_device)
     if isinstance(first, gym.vector.VectorEnv):
         return adapt_vector_env(first, gymnasium_device)
-    if not first.batch_size:
-        first.close(raise_if_closed=False)
-        first = SerialEnv(num_envs, build)
-    return _accept_torchrl_env(first, device)
+    return adapt_torchrl_env(first, build, num_envs, device)
+
+
+def _close(env: Any) -> None:
+    env.close(**({"raise_if_closed": False} if isinstance(env, EnvBase) else {}))
 
 
 def _registered(source: str | RegisteredTask) -> RegisteredTask:
@@ -262,40 +267,27 @@ def call_env_function(source: Callable[..., Any], num_envs: int, device: torch.d
 
 def _takes_batched(task: RegisteredTask, backend: str, device: torch.device) -> bool:
     name = task.spec.id
-    if backend == "batched" and name not in (*CLASSIC_TASKS, *mujoco.TASKS):
+    if backend == "batched" and name not in ORIGINALS:
         raise InputError(
             f"backend is 'batched', but {name} has no batched version. Use backend 'gymnasium', "
-            f"or one of {', '.join([*CLASSIC_TASKS, *mujoco.TASKS])}."
+            f"or one of {', '.join(ORIGINALS)}."
         )
     is_faster = name in CLASSIC_TASKS or (name in mujoco.TASKS and device.type == "cuda")
     if backend == "gymnasium" or (backend == "auto" and not is_faster):
         return False
-    beyond = [key for key, value in task.arguments.items() if key != LIMIT or value == -1]
-    fault = f"batched {name} cannot take {', '.join(beyond)} from env_kwargs"
-    if beyond and backend == "batched":
+    if not (beyond := differences(task)):
+        return True
+    fault = f"batched {name} cannot take {beyond}"
+    if backend == "batched":
         raise InputError(f"backend is 'batched', but the {fault}. Use backend 'gymnasium'.")
-    if beyond and device.type != "cpu":
+    if device.type != "cpu":
         warnings.warn(f"The {fault}, so Gymnasium's runs, on the CPU.", stacklevel=1)
-    return not beyond
+    return False
 
 
 def _batched_task(task: RegisteredTask, num_envs: int, device: torch.device) -> EnvBase:
     name = task.spec.id
     build = CLASSIC_TASKS.get(name) or partial(mujoco.make_task, name)
     env: Any = build(num_envs=num_envs, device=device)
-    env.max_episode_steps = task.arguments.get(LIMIT) or env.max_episode_steps
+    env.max_episode_steps = task.arguments.get(LIMIT) or task.spec.max_episode_steps
     return env
-
-
-def _accept_torchrl_env(env: EnvBase, device: torch.device) -> EnvBase:
-    if len(env.batch_size) > 1:
-        raise InputError(
-            f"the env function returns a TorchRL env of batch size {list(env.batch_size)}. "
-            "Give it one batch dimension, or none."
-        )
-    if env.device is not None and env.device.type != "cpu" and env.device != device:
-        raise InputError(
-            f"device is '{device}', but the env function returns an env on '{env.device}'. "
-            f"Set device to '{env.device}'."
-        )
-    return with_is_init(env if env.device == device else env.to(device))

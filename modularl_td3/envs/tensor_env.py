@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from modularl_td3 import checks
 from modularl_td3.envs.base import BatchedEnv, Observation, Outcome, Snapshot
+from modularl_td3.envs.casts import TensorCasts
 from modularl_td3.envs.random import Draws, EpisodeRandom
-from modularl_td3.envs.spaces import leaves
 from modularl_td3.errors import InputError
+from modularl_td3.leaves import leaves
 
 State = dict[str, Tensor]
 
@@ -67,6 +68,7 @@ class TensorEnv(BatchedEnv):
         if max_episode_steps is not None:
             self.max_episode_steps = checks.count("max_episode_steps", max_episode_steps, least=1)
         self._leaves = list(leaves(self.observation_space))
+        self._casts = TensorCasts(type(self).__name__)
         self.register_buffer("elapsed", torch.zeros(num_envs, 1, dtype=torch.int64, device=device))
         self.random = EpisodeRandom(num_envs, device)
         # Filled by the first reset: until a subclass is built, its initial_state may not run.
@@ -99,8 +101,8 @@ class TensorEnv(BatchedEnv):
         limit = self.max_episode_steps
         return Outcome(
             observation=self._observation(state),
-            reward=self._column("reward", reward).float(),
-            terminated=self._column("terminated", terminated).bool()
+            reward=self._casts.to(torch.float32, "reward", self._column("reward", reward)),
+            terminated=self._casts.flag("terminated", self._column("terminated", terminated))
             if isinstance(terminated, Tensor)
             else never | terminated,
             truncated=never if limit is None else self.elapsed >= limit,
@@ -114,6 +116,9 @@ class TensorEnv(BatchedEnv):
         self._store(state)
         self.elapsed.masked_fill_(mask, 0)
         return self._observation(state)
+
+    def check_health(self) -> None:
+        self._casts.check()
 
     def snapshot(self) -> Snapshot:
         return {name: buffer.clone() for name, buffer in self.named_buffers()}
@@ -154,21 +159,23 @@ class TensorEnv(BatchedEnv):
         for name, buffer in buffers.items():
             if state[name].shape != buffer.shape:
                 raise self._wrong_shape(f"state {name!r}", state[name], str(list(buffer.shape)))
-            buffer.copy_(state[name])
+            buffer.copy_(self._casts.to(buffer.dtype, f"state {name!r}", state[name]))
 
     def _observation(self, state: State) -> Observation:
         observed = self.observe(state)
         observation = {}
         for leaf in self._leaves:
             value, spec = leaf.pick(observed), self.full_observation_spec[leaf.key]
+            name = f"observation {leaf.key!r}"
             if isinstance(leaf.space, spaces.Discrete):
-                index = self._column(f"observation {leaf.key!r}", value) - int(leaf.space.start)
+                index = self._column(name, value) - int(leaf.space.start)
                 value = index == torch.arange(leaf.shape[0], device=value.device)
+                self._casts.require(value.any(-1), f"{name} is outside {leaf.space}. Widen that")
             elif not leaf.space.shape:
-                value = self._column(f"observation {leaf.key!r}", value)
+                value = self._column(name, value)
             if value.shape != spec.shape:
-                raise self._wrong_shape(f"observation {leaf.key!r}", value, str(list(spec.shape)))
-            observation[leaf.key] = value.to(spec.dtype).contiguous()
+                raise self._wrong_shape(name, value, str(list(spec.shape)))
+            observation[leaf.key] = self._casts.to(spec.dtype, name, value).contiguous()
         return observation
 
     def _column(self, name: str, value: Tensor) -> Tensor:

@@ -126,3 +126,15 @@ def note_target_updater(loss: LossModule) -> None:
 
 def run_post_loss_hooks(trainer: Any, batch: TensorDictBase) -> None:
     trainer._post_loss_hook(batch)
+
+
+def serial_members(env: Any) -> list[Any]:
+    """The environments of a `SerialEnv`, which builds them when it starts."""
+    if env.is_closed:
+        env.start()
+    return env._envs
+
+
+def wrapped_env(env: Any) -> Any:
+    """The other library's environment inside a `GymWrapper` or its like, or None."""
+    return vars(env).get("_env")

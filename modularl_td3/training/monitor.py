@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from modularl_td3 import devices
 from modularl_td3.capture import Captured
 from modularl_td3.columns import Columns
-from modularl_td3.errors import RunError
+from modularl_td3.errors import InputError, RunError
 from modularl_td3.replay.steps import DONE, REWARD
 
 NEVER = 2**62
@@ -59,7 +59,14 @@ class Monitor:
     def watch_batch(self, batch: TensorDictBase, step: int) -> None:
         """Take the [env, time] batch that brought the run to `step`."""
         self._move_to(step)
-        self._add_batch({key: batch.get(key) for key in self._keys})
+        columns = {key: batch.get(key, None) for key in self._keys}
+        for key in (REWARD, DONE):
+            if columns[key] is None or columns[key].numel() != batch.numel():
+                raise InputError(
+                    f"The environment must give one {key[1]!r} for each step, under that very key. "
+                    "Combine or rename what it gives with a transform."
+                )
+        self._add_batch(columns)
 
     def watch_metrics(self, metrics: Mapping[str, Tensor], step: int) -> None:
         self._move_to(step)

@@ -1,5 +1,6 @@
 import os
 import threading
+from dataclasses import replace
 from functools import partial
 
 import gymnasium as gym
@@ -91,6 +92,44 @@ def test_a_script_without_a_main_guard_is_told_so(tmp_path):
         output, _ = script.communicate(timeout=checks.PATIENCE)
     assert output.count("Traceback") == 1
     assert 'if __name__ == "__main__"' in output.splitlines()[-1]
+
+
+def test_workers_do_without_what_windows_lacks(tmp_path):
+    text = (
+        "import os, signal, time\n"
+        "del os.setpgid, os.killpg, signal.pthread_sigmask\n"  # in the worker too, which imports it
+        "from modularl_td3.collectors.processes import WorkerCollector\n"
+        "from tests.collectors.worker_checks import noisy_policy\n"
+        "if __name__ == '__main__':\n"
+        "    options = dict(workers=1, frames_per_batch=3, compile=False)\n"
+        "    pool = WorkerCollector('Pendulum-v1', noisy_policy(), **options)\n"
+        "    print('collected', pool.collect().numel(), flush=True)\n"
+        "    time.sleep(600)\n"
+    )
+    with checks.running_script(tmp_path, text) as script:
+        assert "collected 3\n" in iter(script.stdout.readline, "")
+        children = psutil.Process(script.pid).children()
+        script.kill()
+        script.communicate(timeout=checks.PATIENCE)  # until the worker has let go of the pipe
+    assert children and not any(map(checks.is_alive, psutil.wait_procs(children, 5)[1]))
+
+
+def test_a_worker_takes_the_learners_registration(monkeypatch):
+    original = gym.spec("Pendulum-v1")
+    monkeypatch.setitem(gym.registry, original.id, replace(original, max_episode_steps=2))
+
+    class Fresh(InProcess):
+        def _start(self):
+            gym.registry[original.id] = original  # as a new process has it
+            super()._start()
+
+    batch = Fresh(original.id, noisy_policy(), **SIZES).collect()
+    assert batch["next", "truncated"][0].flatten().tolist() == [False, True, False]
+
+
+def test_an_env_is_spelt_as_for_train():
+    batch = pool("gymnasium:make('Pendulum-v1', max_episode_steps=2)").collect()
+    assert batch["next", "truncated"][0].flatten().tolist() == [False, True, False]
 
 
 def test_the_seed_decides_everything():

@@ -16,6 +16,7 @@ PACKAGE = Path(modularl_td3.__file__).parent
 DOCUMENTED = {"_asdict", "_replace", "_fields", "_exit", "_reset", "_step"}
 # What a library's base class has its subclasses define, and the test that fails without it.
 HOOKS = {
+    "_call": "envs/test_borders.py::test_a_torchrl_env_is_held_to_its_specs",
     "_empty": "internals/test_torchrl.py::test_emptying_a_buffer_empties_its_sampler",
     "_get_entropy": "recipes/test_on_device.py::test_on_the_meta_device",
     "_maybe_fallback_update": "internals/test_torchrl.py::test_a_collector_is_handed_new_weights",

@@ -6,6 +6,7 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+import gymnasium as gym
 import pytest
 import torch
 from tensordict import TensorDict
@@ -14,6 +15,7 @@ from torch import nn
 from torchrl.collectors import _runner
 from torchrl.data import LazyTensorStorage, ReplayBuffer, SliceSampler, TensorDictReplayBuffer
 from torchrl.data.replay_buffers.sample_units import Transition
+from torchrl.envs import GymWrapper, SerialEnv
 from torchrl.modules import MLP, ValueOperator
 from torchrl.objectives import DDPGLoss, ValueEstimators
 
@@ -203,3 +205,10 @@ def test_a_loss_stops_warning_once_it_has_an_updater():
     note_target_updater(loss)
     with warnings.catch_warnings(action="error"):
         assert loss.target_actor_params is not None
+
+
+def test_the_envs_inside_a_serial_env_and_a_wrapper_are_those_that_step():
+    env = SerialEnv(2, lambda: GymWrapper(gym.make("MountainCarContinuous-v0")))
+    tasks = [internals.wrapped_env(member) for member in internals.serial_members(env)]
+    positions = env.reset()["observation"][:, 0]
+    assert positions.tolist() == pytest.approx([task.unwrapped.state[0] for task in tasks])

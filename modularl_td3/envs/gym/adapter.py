@@ -10,9 +10,10 @@ from gymnasium.spaces import Discrete
 from torch import Tensor
 
 from modularl_td3.envs.base import BatchedEnv, Observation, Outcome
+from modularl_td3.envs.casts import checked_leaf
 from modularl_td3.envs.info import InfoMeans
-from modularl_td3.envs.spaces import leaves
 from modularl_td3.errors import InputError
+from modularl_td3.leaves import leaves
 
 FLOAT32 = np.dtype(np.float32)
 
@@ -93,24 +94,19 @@ class GymnasiumAdapter(BatchedEnv):
     def _in_space(self, actions: np.ndarray) -> np.ndarray:
         """Copy the actions, so that an environment which edits them leaves the stored ones be."""
         space = self._action_space
-        actions = actions.astype(space.dtype).reshape(self._action_shape)
+        given = actions.reshape(self._action_shape)
+        actions = given.astype(space.dtype)
         if space.dtype == FLOAT32:
             return actions
         if isinstance(space, Discrete):
+            if given.dtype.kind == "f" and (actions != given).any():
+                raise InputError(f"the actions are {given}, but {space} takes whole numbers.")
             return actions + space.start
         return actions.clip(space.low, space.high)  # a bound of 0.1 lies further out in float32
 
     def _write(self, row: int, observation: Any) -> None:
         for leaf in self._leaves:
-            value = np.asarray(leaf.pick(observation))
-            if value.shape != leaf.space.shape:
-                raise InputError(
-                    f"the environment returned {leaf.key!r} with shape {value.shape}, but its "
-                    f"observation_space says {leaf.space.shape}. Make the two agree."
-                )
-            if not value.ndim and isinstance(leaf.space, Discrete):
-                value = np.arange(leaf.space.n) == value - leaf.space.start
-            self.observations[leaf.key][row] = value
+            self.observations[leaf.key][row] = checked_leaf(leaf, observation)
 
     def _observation(self) -> Observation:
         return {key: self._copy(array) for key, array in self.observations.items()}
@@ -123,3 +119,13 @@ def cannot_draw(env: object) -> InputError:
     return InputError(
         f"{env} does not draw pictures. Build it with render_mode='rgb_array' to record a video."
     )
+
+
+def returned(values: Any, count: int) -> Any:
+    """Pass on what `reset` or `step` gave, if it is `count` values."""
+    if not isinstance(values, tuple | list) or len(values) != count:
+        raise InputError(
+            "the environment does not follow Gymnasium's API. Return (observation, info) from "
+            "reset, and (observation, reward, terminated, truncated, info) from step."
+        )
+    return values

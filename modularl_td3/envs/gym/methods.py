@@ -4,12 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv
 
 from modularl_td3.envs.gym.single import GymnasiumEnvs
 from modularl_td3.envs.gym.vector import GymnasiumVectorEnv
 from modularl_td3.envs.simulators.adapter import SimulatorEnv
 from modularl_td3.envs.simulators.contracts import attribute
+from modularl_td3.internals.torchrl import serial_members
 
 
 def env_method(env: EnvBase, name: str) -> Callable[..., Any] | None:
@@ -18,6 +19,12 @@ def env_method(env: EnvBase, name: str) -> Callable[..., Any] | None:
         return attribute(env.envs[0], name)
     if isinstance(env, SimulatorEnv):
         return attribute(env.simulator, name)
+    if isinstance(env, TransformedEnv):
+        return env_method(env.base_env, name)
+    if isinstance(env, SerialEnv):
+        return env_method(serial_members(env)[0], name)
+    if isinstance(env, ParallelEnv):  # which answers to any name
+        return None
     if not isinstance(env, GymnasiumVectorEnv):
         return getattr(env, name, None)
     if (own := attribute(env.vector_env, name)) is not None:
@@ -27,5 +34,6 @@ def env_method(env: EnvBase, name: str) -> Callable[..., Any] | None:
         return attribute(inner.envs[0], name)
     # Asking for an attribute that is missing would end the workers.
     if isinstance(inner, AsyncVectorEnv) and inner.call("has_wrapper_attr", name)[0]:
-        return lambda *arguments, **keywords: inner.call(name, *arguments, **keywords)[0]
+        # So would an error in the method. It may need its env open, which lives as long as it.
+        return attribute(inner.env_fns[0](), name)
     return None

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 from modularl_td3.envs.base import Snapshot
+from modularl_td3.envs.casts import FLAG_TYPES, NUMBER_TYPES, checked_signal
 from modularl_td3.envs.gym import state
-from modularl_td3.envs.gym.adapter import GymnasiumAdapter, cannot_draw
+from modularl_td3.envs.gym.adapter import GymnasiumAdapter, cannot_draw, returned
 from modularl_td3.envs.info import scalars_of, success_in
 from modularl_td3.errors import InputError
 
@@ -21,6 +22,11 @@ class GymnasiumEnvs(GymnasiumAdapter):
         if len({id(env.unwrapped) for env in envs}) < len(envs):
             raise InputError(
                 "the env function returned the same environment twice. Build a new one per call."
+            )
+        if others := [env for env in envs[1:] if env.action_space != envs[0].action_space]:
+            raise InputError(
+                f"one environment's actions are {envs[0].action_space}, and another's "
+                f"{others[0].action_space}. Give them all the same space."
             )
         super().__init__(
             num_envs=len(envs),
@@ -36,8 +42,13 @@ class GymnasiumEnvs(GymnasiumAdapter):
         actions = self._in_space(actions)
         ended = False
         for row, env in enumerate(self.envs):
-            observation, reward, terminated, truncated, info = _returned(env.step(actions[row]), 5)
-            self.rewards[row : row + 1] = reward  # a slice takes a reward of shape (1,) too
+            observation, reward, terminated, truncated, info = returned(env.step(actions[row]), 5)
+            if not isinstance(reward, NUMBER_TYPES):
+                (reward,) = checked_signal("reward", reward, 1)
+            if not (type(terminated) in FLAG_TYPES and type(truncated) in FLAG_TYPES):
+                (terminated,) = checked_signal("terminated", terminated, 1)
+                (truncated,) = checked_signal("truncated", truncated, 1)
+            self.rewards[row] = reward
             self.terminations[row], self.truncations[row] = terminated, truncated
             self._write(row, observation)
             scalars = {}
@@ -50,7 +61,7 @@ class GymnasiumEnvs(GymnasiumAdapter):
     def reset_arrays(self, rows: np.ndarray) -> None:
         for row in rows.nonzero()[0].tolist():
             seed = self._pending_seeds.pop(row, None)
-            observation, _ = _returned(self.envs[row].reset(seed=seed), 2)
+            observation, _ = returned(self.envs[row].reset(seed=seed), 2)
             self._write(row, observation)
 
     def snapshot(self) -> Snapshot | None:
@@ -102,12 +113,3 @@ class GymnasiumEnvs(GymnasiumAdapter):
         # seed + row, as in Gymnasium's vector envs
         rows = range(self.num_envs)
         self._pending_seeds = {} if seed is None else {row: seed + row for row in rows}
-
-
-def _returned(values: Any, count: int) -> tuple:
-    if not isinstance(values, tuple | list) or len(values) != count:
-        raise InputError(
-            "the environment does not follow Gymnasium's API. Return (observation, info) from "
-            "reset, and (observation, reward, terminated, truncated, info) from step."
-        )
-    return tuple(values)

@@ -5,7 +5,6 @@ row is reset through `options={"reset_mask": ...}`, so NEXT_STEP never takes its
 An env that declares no mode is taken for SAME_STEP, the only one in which a mistake shows.
 """
 
-import copy
 import warnings
 from functools import partial
 from typing import Any
@@ -14,21 +13,29 @@ import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
-from gymnasium.vector.utils import iterate
-from gymnasium.wrappers import TransformObservation
 from gymnasium.wrappers.vector import NormalizeObservation
 
-from modularl_td3.envs.gym.adapter import GymnasiumAdapter, cannot_draw
+from modularl_td3.columns import Key
+from modularl_td3.envs.casts import checked_leaf, checked_signal
+from modularl_td3.envs.gym.adapter import GymnasiumAdapter, cannot_draw, returned
+from modularl_td3.envs.gym.members import CheckedMember, overwritten, try_member
 from modularl_td3.envs.gym.single import GymnasiumEnvs
 from modularl_td3.envs.info import FINAL_KEYS, columns_of, success_in
 from modularl_td3.errors import InputError
+from modularl_td3.leaves import leaves
+
+Arrays = dict[Key, np.ndarray]
 
 
 def adapt_vector_env(env: VectorEnv, device: torch.device | str = "cpu") -> GymnasiumAdapter:
     env = _allow_masked_resets(env)
     if type(env) is SyncVectorEnv:  # only a loop: stepping its members is quicker, and savable
         return GymnasiumEnvs(env.envs, device)
-    return GymnasiumVectorEnv(env, device)
+    try:
+        return GymnasiumVectorEnv(env, device)
+    except InputError:
+        env.close()
+        raise
 
 
 class GymnasiumVectorEnv(GymnasiumAdapter):
@@ -45,42 +52,50 @@ class GymnasiumVectorEnv(GymnasiumAdapter):
         mode = getattr(inner, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._declares_mode = mode is not None
         self._same_step = mode is None or AutoresetMode(mode) == AutoresetMode.SAME_STEP
-        if self._same_step and isinstance(inner, SyncVectorEnv):
-            # It keeps a final observation by reference while it resets, which may overwrite it.
-            inner.envs = [TransformObservation(one, copy.deepcopy, None) for one in inner.envs]
         self._obeys_masks = isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
-        self._restarted: dict[int, Any] = {}  # first observations that SAME_STEP gave early
+        self._untried = inner if isinstance(inner, AsyncVectorEnv) else None
+        if isinstance(inner, SyncVectorEnv):
+            inner.envs = [CheckedMember(one, copies=self._same_step) for one in inner.envs]
+        elif isinstance(inner, AsyncVectorEnv):
+            self._check_workers(inner, mode)
+        # The first observations that SAME_STEP gave early, and the rows that have one.
+        self._early = {key: array.copy() for key, array in self.observations.items()}
+        self._restarted = np.zeros(self.num_envs, np.bool_)
         self._pending_seed: int | None = None
         self.is_closed = False
 
     def step_arrays(self, actions: np.ndarray) -> bool:
-        step = self.vector_env.step(self._in_space(actions))
-        observations, self.rewards[:], self.terminations[:], self.truncations[:], info = step
+        observations, *signals, info = returned(self.vector_env.step(self._in_space(actions)), 5)
+        self.rewards[:], self.terminations[:], self.truncations[:] = (
+            checked_signal(name, value, self.num_envs)
+            for name, value in zip(("reward", "terminated", "truncated"), signals, strict=True)
+        )
         ended = self.terminations | self.truncations
-        self._restarted.clear()
-        for row, observation in enumerate(self._rows(observations)):
-            if self._same_step and ended[row]:
-                self._restarted[row] = observation
-                observation = self._final(info, row)
-            self._write(row, observation)
+        _copy_rows(self.observations, self._read(observations))
+        self._restarted.fill(False)
+        for row in ended.nonzero()[0]:
+            # A final observation shows that the row was reset, whatever mode is declared.
+            if (final := _final_observation(info, row)) is not None:
+                self._put_final(row, final, observations)
+            elif self._same_step:
+                raise self._no_final()
         columns = columns_of(info, ended) if info else {}
         self.info_means.add_columns(columns)
         self._successes[:] = success_in(columns)
         return bool(ended.any())
 
     def reset_arrays(self, rows: np.ndarray) -> None:
-        rows = rows.copy()
         # A new seed must reach every row, so it waits for a reset of them all.
         if not (self._pending_seed is not None and rows.all()):
-            for row in [row for row in self._restarted if rows[row]]:
-                self._write(row, self._restarted.pop(row))
-                rows[row] = False
+            ready = rows & self._restarted
+            _copy_rows(self.observations, self._early, ready)
+            self._restarted &= ~ready
+            rows = rows & ~ready
         if rows.all():
-            observations, _ = self.vector_env.reset(seed=self._pending_seed)
+            observations, _ = returned(self.vector_env.reset(seed=self._pending_seed), 2)
             self._pending_seed = None
-            self._restarted.clear()
-            for row, observation in enumerate(self._rows(observations)):
-                self._write(row, observation)
+            self._restarted.fill(False)
+            _copy_rows(self.observations, self._read(observations))
         elif rows.any():
             self._reset_some(rows)
 
@@ -93,16 +108,46 @@ class GymnasiumVectorEnv(GymnasiumAdapter):
             self.is_closed = True
             self.vector_env.close()
 
-    def _final(self, info: Any, row: int) -> Any:
-        for key in FINAL_KEYS:
-            if isinstance(info, list):  # behind DictInfoToList
-                final = info[row].get(key)
-            else:
-                final = _row_of(info[key], row) if key in info else None
-            if final is not None:
-                return final
+    def _check_workers(self, inner: AsyncVectorEnv, mode: Any) -> None:
+        if not inner.shared_memory and AutoresetMode(mode) == AutoresetMode.NEXT_STEP:
+            raise InputError(
+                "an AsyncVectorEnv without shared memory resets once more after it was reset, "
+                "which would put a false step into each episode. Give it "
+                "autoreset_mode=AutoresetMode.DISABLED, or shared_memory=True."
+            )
+        kinds = {np.dtype(leaf.space.dtype).kind for leaf in leaves(inner.single_observation_space)}
+        if kinds != {"f"}:  # the workers cast to these
+            self._try_member()
+
+    def _try_member(self) -> None:
+        if self._untried is not None:
+            try_member(self._untried, resets_in_step=self._same_step)
+            self._untried = None
+
+    def _read(self, observations: Any) -> Arrays:
+        return {
+            leaf.key: checked_leaf(leaf, observations, (self.num_envs,)) for leaf in self._leaves
+        }
+
+    def _put_final(self, row: int, final: Any, observations: Any) -> None:
+        _copy_rows(self._early, self.observations, row)
+        self._write(row, final)
+        self._restarted[row] = True
+        same = [
+            leaf
+            for leaf in self._leaves
+            if np.array_equal(self._early[leaf.key][row], self.observations[leaf.key][row])
+        ]
+        if same:  # an episode may end where the next begins, so this is only a suspicion
+            self._try_member()
+        if len(same) == len(self._leaves) and all(
+            np.may_share_memory(leaf.pick(final), leaf.pick(observations)) for leaf in same
+        ):
+            raise overwritten(same[0].key)
+
+    def _no_final(self) -> InputError:
         fault = "resets within the step" if self._declares_mode else "declares no autoreset mode"
-        raise InputError(
+        return InputError(
             f"{type(self.vector_env.unwrapped).__name__} {fault} and reports no final observation, "
             "so an episode's last step could lead into the next. Return it as info['final_obs']. "
             "If the step does not reset, set metadata['autoreset_mode'] to AutoresetMode.NEXT_STEP "
@@ -110,21 +155,19 @@ class GymnasiumVectorEnv(GymnasiumAdapter):
         )
 
     def _reset_some(self, rows: np.ndarray) -> None:
-        before = [array[~rows] for array in self.observations.values()]
-        observations, _ = self.vector_env.reset(options={"reset_mask": rows.copy()})
-        for row, observation in enumerate(self._rows(observations)):
-            if rows[row] or not self._obeys_masks:
-                self._write(row, observation)
-        after = [array[~rows] for array in self.observations.values()]
-        if not all(map(partial(np.array_equal, equal_nan=True), before, after)):
+        observations, _ = returned(self.vector_env.reset(options={"reset_mask": rows.copy()}), 2)
+        fresh = self._read(observations)
+        _copy_rows(self.observations, fresh, rows)
+        others = ~rows & ~self._restarted
+        if not self._obeys_masks and not all(
+            np.array_equal(array[others], fresh[key][others].astype(array.dtype), equal_nan=True)
+            for key, array in self.observations.items()
+        ):
             raise InputError(
                 f"{self.vector_env} changed every row when asked to reset only some, so episodes "
                 "that end at different times cannot be told apart. Let its reset obey "
                 "options['reset_mask'], use AutoresetMode.SAME_STEP, or return a single env."
             )
-
-    def _rows(self, observations: Any) -> Any:
-        return iterate(self.vector_env.observation_space, observations)
 
     def _render(self) -> Any:
         pictures: Any = self.vector_env.render()
@@ -132,6 +175,19 @@ class GymnasiumVectorEnv(GymnasiumAdapter):
 
     def _set_seed(self, seed: int | None) -> None:
         self._pending_seed = seed
+
+
+def _copy_rows(targets: Arrays, sources: Arrays, rows: Any = ...) -> None:
+    for key, array in targets.items():
+        array[rows] = sources[key][rows]
+
+
+def _final_observation(info: Any, row: int) -> Any:
+    if isinstance(info, list):  # behind DictInfoToList
+        finals = (info[row].get(key) for key in FINAL_KEYS)
+    else:
+        finals = (_row_of((info or {}).get(key), row) for key in FINAL_KEYS)
+    return next((final for final in finals if final is not None), None)
 
 
 def _row_of(finals: Any, row: int) -> Any:

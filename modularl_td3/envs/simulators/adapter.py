@@ -9,6 +9,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from modularl_td3.envs.base import BatchedEnv, Observation, Outcome
+from modularl_td3.envs.casts import TensorCasts
 from modularl_td3.envs.info import FINAL_KEYS, InfoMeans, columns_of, success_in
 from modularl_td3.envs.simulators.contracts import attribute, read_contract
 from modularl_td3.envs.simulators.spaces import (
@@ -18,8 +19,8 @@ from modularl_td3.envs.simulators.spaces import (
     has_tensors,
     space_of,
 )
-from modularl_td3.envs.spaces import leaves
 from modularl_td3.errors import InputError, RunError
+from modularl_td3.leaves import leaves
 
 _in_use: WeakValueDictionary[int, "SimulatorEnv"] = WeakValueDictionary()  # by the simulator's id
 
@@ -91,6 +92,7 @@ class SimulatorEnv(BatchedEnv):
         self._is_trusted = bool(self.contract.reports_finals)
         self._missed = torch.zeros((), dtype=torch.bool, device=device)
 
+        self._casts = TensorCasts("the simulator")
         self._leaves = list(leaves(space))
         self._specs = {leaf.key: self.full_observation_spec[leaf.key] for leaf in self._leaves}
         self._current = self._read(observation)
@@ -109,9 +111,9 @@ class SimulatorEnv(BatchedEnv):
                 f"the simulator's step returns {len(step)} values, not (observation, reward, "
                 "terminated, truncated, info). Pass it without a training library's wrapper."
             )
-        reward = self._column("reward", step[1], torch.float32)
-        terminated = self._column("terminated", step[2], torch.bool)
-        truncated = self._column("truncated", step[3], torch.bool)
+        reward = self._casts.to(torch.float32, "reward", self._column("reward", step[1]))
+        terminated = self._casts.flag("terminated", self._column("terminated", step[2]))
+        truncated = self._casts.flag("truncated", self._column("truncated", step[3]))
         if self.contract.finite_horizon:
             terminated, truncated = terminated | truncated, torch.zeros_like(truncated)
         before = self._current
@@ -139,6 +141,7 @@ class SimulatorEnv(BatchedEnv):
         return torch.as_tensor(self._successes).expand(self.num_envs).clone()
 
     def check_health(self) -> None:
+        self._casts.check()
         if self._missed:
             raise RunError(self._no_finals())
 
@@ -208,7 +211,7 @@ class SimulatorEnv(BatchedEnv):
             spec, shape = self._specs[leaf.key], (self.num_envs, *(leaf.space.shape or ()))
             try:
                 value = leaf.pick(observation)
-            except (KeyError, IndexError, TypeError):
+            except InputError:
                 value = None
             if not (isinstance(value, Tensor) and value.shape == shape and _fits(value, spec)):
                 raise InputError(
@@ -219,13 +222,13 @@ class SimulatorEnv(BatchedEnv):
             entries[leaf.key] = entries[leaf.key].reshape(spec.shape)
         return entries
 
-    def _column(self, name: str, value: Any, dtype: torch.dtype) -> Tensor:
+    def _column(self, name: str, value: Any) -> Tensor:
         if not (isinstance(value, Tensor) and value.numel() == self.num_envs):
             raise InputError(
                 f"the simulator's {name} is {describe(value)}, but must be a tensor with one "
                 f"value for each of its {self.num_envs} environments."
             )
-        return value.detach().to(self.device, dtype, copy=True).reshape(-1, 1)
+        return value.detach().to(self.device, copy=True).reshape(-1, 1)
 
     def _set_seed(self, seed: int | None) -> None:
         self._pending_seed = None if seed is None else seed % 2**31  # Warp's seeds are int32
