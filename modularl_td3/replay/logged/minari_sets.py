@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from modularl_td3.envs.spaces import Leaf, leaves
 from modularl_td3.errors import InputError, import_extra
+from modularl_td3.leaves import Leaf, leaves
 from modularl_td3.replay.logged.arrays import own_arrays
 from modularl_td3.replay.logged.recording import Field, Growing, Recording, cast
 from modularl_td3.replay.logged.roles import Slot

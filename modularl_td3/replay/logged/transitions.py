@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from tensordict import NestedKey, TensorDict
 
-from modularl_td3.envs.spaces import RESERVED
 from modularl_td3.errors import InputError
+from modularl_td3.leaves import RESERVED
 from modularl_td3.replay.logged.episodes import Ends
 from modularl_td3.replay.logged.faults import blocks
 from modularl_td3.replay.logged.recording import Recording

@@ -175,7 +175,7 @@ def test_repeated_and_reversed_rows_are_named(load):
     with pytest.raises(InputError, match=r"row 2 .* a row is repeated"):
         load(arrays([*rows[:2], *rows[1:]], without=(NEXT,)))
     with pytest.raises(InputError, match="falls, as in most rows"):
-        load(arrays(rows[::-1], without=(NEXT, "episode")))
+        load(arrays(steps([(4, None), (4, None)])[::-1], without=(NEXT, "episode")))
 
 
 @pytest.mark.parametrize(
