@@ -23,8 +23,8 @@ def env_method(env: EnvBase, name: str) -> Callable[..., Any] | None:
         return env_method(env.base_env, name)
     if isinstance(env, SerialEnv):
         return env_method(serial_members(env)[0], name)
-    if isinstance(env, ParallelEnv):  # which answers to any name
-        return None
+    if isinstance(env, ParallelEnv):
+        return env_method(env.create_env_fn[0](), name)
     if not isinstance(env, GymnasiumVectorEnv):
         return getattr(env, name, None)
     if (own := attribute(env.vector_env, name)) is not None:
