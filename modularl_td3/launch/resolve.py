@@ -1,6 +1,7 @@
 """From the recipe's defaults, a preset, a file and flags to the settings of one run."""
 
 import math
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise, takewhile
@@ -11,6 +12,7 @@ from modularl_td3.errors import InputError, suggest
 from modularl_td3.launch.limits import require_within_limits
 from modularl_td3.recipes.base import Recipe
 from modularl_td3.recipes.catalog import RECIPES, find_recipe
+from modularl_td3.recipes.logged_data import is_offline
 from modularl_td3.settings.declaration import settings_of
 from modularl_td3.settings.import_names import import_named, short_name
 
@@ -20,18 +22,24 @@ RAY_WORKERS = 2
 WORK_PER_THREAD = 4_000_000  # multiply-adds in a forward pass; less does not repay the waking
 
 
-def resolve(*layers: Mapping[str, Any]) -> Recipe:
-    """Check each layer of given values, and lay each over those before it."""
+def resolve(*layers: Mapping[str, Any], resuming: bool = False) -> Recipe:
+    """Check each layer of given values, and lay each over those before it.
+
+    A run that is `resuming` has spelt out what it adopted from `init_from`, which may be gone.
+    """
     name, kind = find_recipe(_last(layers, "recipe", Recipe))
     given = [_checked(layer, name, kind) for layer in layers]
     env, device, has_preset = (_last(given, key, kind) for key in ("env", "device", "preset"))
-    if env is None:
-        raise InputError("No environment is given. Name one, such as Pendulum-v1.")
     preset = preset_of(kind, env, device) if has_preset else {}
+    adopted: Values = {}
+    if not resuming and (earlier := _last(given, "init_from", kind)):
+        from modularl_td3.launch.earlier import adopted_settings  # it needs torch
+
+        adopted = adopted_settings(earlier, kind, ChainMap(*reversed(given)))
 
     values = defaults_of(kind)
     origins: dict[str, int] = {}  # 0 for the preset, and from 1 for the user's layers
-    for rank, layer in enumerate([_checked(preset, name, kind), *given]):
+    for rank, layer in enumerate([_checked(preset | adopted, name, kind), *given]):
         # Or a rate for one side, from further down, would outlast a new rate for both.
         layer = dict.fromkeys(side for key in layer for side in _splits(kind, key)) | layer
         for key, value in layer.items():
@@ -39,11 +47,14 @@ def resolve(*layers: Mapping[str, Any]) -> Recipe:
             values[key] = values[key] | value if are_tables else value
         origins |= dict.fromkeys(layer, rank)
     recipe = replace(kind(**values), recipe=name)
+    recipe = _with_a_source_of_data(recipe, origins)
     _refuse_ignored(recipe, origins)
+    fixed = {key: about.value for key, about in recipe.unused().items() if about.value is not None}
+    recipe = replace(recipe, **fixed)
     require_within_limits(recipe)
     recipe = _with_envs(recipe, origins)
 
-    used = [key for key in applied(recipe) if origins.get(key) == 0]
+    used = [key for key in applied(recipe) if origins.get(key) == 0 and key not in adopted]
     if used and not recipe.quiet:
         listed = ", ".join(f"{key} {as_text(getattr(recipe, key))}" for key in used)
         console.print(f"Preset for {name} on this task (--no-preset drops it): {listed}")
@@ -148,28 +159,49 @@ def _splits(kind: type[Recipe], name: str) -> list[str]:
 
 def _unmet(recipe: Recipe, name: str) -> tuple[str, str] | None:
     """Return the setting that switches this one off, and the way to switch it on."""
+    if unused := recipe.unused().get(name):
+        return unused.switch, unused.on
     sides = _splits(type(recipe), name)
     if sides and all(getattr(recipe, side) is not None for side in sides):
         return sides[0], "left out"
-    needs = settings_of(type(recipe))[name].rule.needs
+    known = settings_of(type(recipe))
+    needs = known[name].rule.needs
     if not needs:
         return None
     switch, *values = needs
     value = getattr(recipe, switch)
     if value not in values if values else not value:
-        on = " or ".join(values) or ("true" if value is False else "above 0")
+        on = " or ".join(values) or {bool: "true", str: "given"}.get(known[switch].kind, "above 0")
         return _unmet(recipe, switch) or (switch, on)
     return _unmet(recipe, switch)
 
 
 def _refuse_ignored(recipe: Recipe, origins: dict[str, int]) -> None:
     """A later layer may switch off what an earlier one set up. Nothing else may go unused."""
+    unused = recipe.unused()
     for name, rank in origins.items():
+        if name in unused and unused[name].value == getattr(recipe, name):
+            continue
         if rank and (unmet := _unmet(recipe, name)) and origins.get(unmet[0], 0) <= rank:
             raise InputError(
                 f"{name} has no effect unless {unmet[0]} is {unmet[1]}. "
                 f"Change {unmet[0]}, or leave {name} out."
             )
+
+
+def _with_a_source_of_data(recipe: Recipe, origins: dict[str, int]) -> Recipe:
+    """Without an environment, a run that has a data set is offline."""
+    has_dataset = vars(recipe).get("dataset")
+    if is_offline(recipe) and not has_dataset:
+        raise InputError(
+            f"{recipe.recipe} is to train offline, but no dataset is given. Name one, or set "
+            "offline to false."
+        )
+    if recipe.env is not None or is_offline(recipe):
+        return recipe
+    if not has_dataset or origins.get("offline"):
+        raise InputError("No environment is given. Name one, such as Pendulum-v1.")
+    return replace(recipe, offline=True)  # type: ignore[call-arg]
 
 
 def _with_envs(recipe: Recipe, origins: dict[str, int]) -> Recipe:

@@ -2,8 +2,8 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +22,9 @@ from modularl_td3.storage.atomic import atomic_write
 from modularl_td3.storage.folder import RunFolder, default_path
 from modularl_td3.storage.metrics_file import read_metrics
 from modularl_td3.storage.settings_file import read_settings, write_settings
+from modularl_td3.training.algorithms import Algorithm
 from modularl_td3.training.checkpoints import Checkpoints
-from modularl_td3.training.loggers import check_logger, make_logger
+from modularl_td3.training.loggers import check_logger, logging_to
 from modularl_td3.training.loop import Cadence, Callback, Loop, read_state
 from modularl_td3.training.records import Records
 from modularl_td3.training.run import Run
@@ -32,7 +33,7 @@ Part = Callable[..., Any] | str
 
 
 def train(
-    env: EnvSource,
+    env: EnvSource | None,
     *,
     recipe: str | type[Recipe] = Recipe.recipe,
     steps: int | None = None,
@@ -45,12 +46,14 @@ def train(
     critic: Part | None = None,
     loss: Part | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
+    dataset: str | Path | None = None,
+    init_from: str | Path | None = None,
     **settings: Any,
 ) -> Run:
     """Train a policy, and write its settings, metrics and checkpoints into a new folder.
 
     Args:
-        env: What `make_env` takes.
+        env: What `make_env` takes, or None to train on `dataset` alone.
         recipe: A built-in recipe's name, a subclass of `Recipe`, or "module:Name".
         steps, num_envs: None takes the preset's or the recipe's, which is one env for most.
         out: The run's folder. By default a new one under `runs/`.
@@ -59,6 +62,9 @@ def train(
         actor, critic: Functions from an `Architecture` to a `TensorDictModule`, or "module:name".
         loss: A class with `TD3Loss`'s arguments, a partial of one, or "module:Name(weight=0.1)".
         env_kwargs: Arguments for `gym.make`, or for the function that builds the environment.
+        dataset: Logged transitions, as `load_transitions` takes them. An offline run learns from
+            them alone, and its `steps` count updates. Any other mixes them into its replay buffer.
+        init_from: A run's folder, a policy file or a Stable-Baselines3 model.zip to start from.
         settings: Any that `modularl-td3 train --help` lists, with underscores in their names.
 
     >>> run = train("Pendulum-v1", steps=20_000)  # doctest: +SKIP
@@ -66,6 +72,7 @@ def train(
     """
     settings |= {"env": env, "recipe": recipe, "seed": seed, "device": str(device)}
     settings |= _given(steps=steps, num_envs=num_envs, env_kwargs=env_kwargs)
+    settings |= _given(dataset=dataset, init_from=init_from)
     return start(resolve(settings | _given(actor=actor, critic=critic, loss=loss)), out, callback)
 
 
@@ -94,7 +101,7 @@ def resume(
     objects = _given(**objects)
     with muted(quiet), RunFolder.open(path) as folder:
         saved = moved(read_settings(folder.settings), device)
-        recipe = resolve(saved | objects | _given(steps=steps))
+        recipe = resolve(saved | objects | _given(steps=steps), resuming=True)
         require_standing_in(objects, saved, recipe)
         check_logger(recipe.logger)
         checkpoints = Checkpoints(folder.checkpoints)
@@ -111,7 +118,7 @@ def resume(
             recipe = with_its_simulator(recipe, state)
             if recipe.steps > state["settings"]["steps"]:
                 state["latest_return"] = None  # or stop_at_return would end it at once
-        with assembled(recipe) as assembly:
+        with assembled(recipe, saved=state and state["algorithm"]) as assembly:
             if state is None:  # it was killed before its first checkpoint
                 recipe.fill_replay(assembly.algorithm, assembly.spaces)
             elif state["step"] != checkpoints.steps()[-1]:
@@ -129,13 +136,14 @@ def start(recipe: Recipe, out: str | Path | None, callback: Callback | None = No
     with muted(recipe.quiet), assembled(recipe, trial=True) as assembly:
         transitions = recipe.fill_replay(assembly.algorithm, assembly.spaces)
         saved = saved_settings(assembly.recipe)
-        path = out or default_path(saved["env"], recipe.recipe, recipe.seed)
+        task = saved.get("env") or Path(saved["dataset"]).name
+        path = out or default_path(task, recipe.recipe, recipe.seed)
         with RunFolder.create(path) as folder:
             write_settings(folder.settings, saved)
             if transitions is not None:
                 with atomic_write(folder.prefill) as file:
                     torch.save(transitions.clone().to_dict(), file)
-            console.print(f"Training {recipe.recipe} on {saved['env']}, into {folder.path}")
+            console.print(f"Training {recipe.recipe} on {task}, into {folder.path}")
             return _run(assembly, folder, saved, callback, [])
 
 
@@ -154,16 +162,17 @@ def _run(
         envs_at_once=max(recipe.num_envs or 1, recipe.eval_episodes if recipe.eval_every else 1),
     )
     cadence = Cadence(**{field.name: getattr(recipe, field.name) for field in fields(Cadence)})
-    with ExitStack() as cleanup:
-        logger = make_logger(recipe.logger, folder)
-        if logger is not recipe.logger:
-            cleanup.callback(logger.close)  # type: ignore[union-attr]
-        records = Records(folder, algorithm, logger, recipe.review)
+    with logging_to(recipe.logger, folder) as logger:
+        records = Records(folder, algorithm, logger, partial(_review, recipe, algorithm))
         loop = Loop(run, algorithm, assembly.collector, cadence, saved, records)
         if states:
             loop.load_state_dict(states.pop())
         loop.train(callback)
     return run
+
+
+def _review(recipe: Recipe, algorithm: Algorithm, row: dict[str, float]) -> str | None:
+    return recipe.review(row) or algorithm.review(row)
 
 
 def _has_metrics(folder: RunFolder) -> bool:

@@ -21,6 +21,7 @@ ADJUSTABLE = {
 }
 # These take other names too, so that parentheses mark a function.
 NAMED_FUNCTIONS = ("env", "success_predicate")
+PATHS = ("dataset", "init_from")
 
 
 def saved_settings(recipe: Recipe) -> Values:
@@ -34,6 +35,8 @@ def saved_settings(recipe: Recipe) -> Values:
             saved[name] = short_name(value)
         elif known[name].kind is dict:
             saved |= {name: _storable_table(value)} if value else {}
+        elif name in PATHS and (path := Path(value).expanduser()).exists():
+            saved[name] = str(path.absolute())  # or else it is a Minari data set's id
         elif name != "logger" or isinstance(value, str):
             saved[name] = name_of(value) if callable(value) else value
     return portable(saved) | {"preset": False}
@@ -47,7 +50,7 @@ def portable(saved: Values) -> Values:
 def require_same(then: Values, now: Values, recipe: Recipe, folder: RunFolder) -> None:
     """Refuse an edited settings file. A setting that is younger than the run has its default."""
     defaults = defaults_of(type(recipe))
-    for name in sorted((then.keys() | now.keys()) - ADJUSTABLE - {"prefill"}):
+    for name in sorted((then.keys() | now.keys()) - ADJUSTABLE - {"prefill", *PATHS}):
         value, current = (_comparable(v.get(name, defaults.get(name))) for v in (then, now))
         if repr(current) != repr(value) and current != value:  # NaN is not itself
             raise InputError(

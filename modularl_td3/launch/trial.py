@@ -26,6 +26,7 @@ from modularl_td3.launch.resolve import (
 from modularl_td3.modules.architecture import Architecture
 from modularl_td3.recipes.base import Recipe
 from modularl_td3.recipes.catalog import RECIPES
+from modularl_td3.recipes.logged_data import LoggedDataRecipe
 from modularl_td3.recipes.run_settings import RunSettings
 from modularl_td3.recipes.spaces import ARCHITECTURE_FIELDS, Spaces
 from modularl_td3.settings.declaration import settings_of
@@ -34,6 +35,12 @@ from modularl_td3.training.records import require_own_names
 
 WRONG_ARGUMENTS = re.compile(r"unexpected keyword|positional argument|multiple values|missing \d+")
 FEATURES = ("activation", "layer_norm", "dense", "normalize", "history")
+READ_BY_THE_RUN = {
+    *settings_of(RunSettings),
+    *settings_of(LoggedDataRecipe).keys() - settings_of(Recipe).keys(),
+    *ARCHITECTURE_FIELDS,
+    "settle_updates",
+}
 
 Originals = dict[torch.Tensor, torch.Tensor]  # each tensor's values before any trial
 
@@ -222,7 +229,7 @@ def _require_parts_called(recipe: Recipe, trial: Trial) -> None:
 
 def _warn_of_unread(recipe: Recipe, trial: Trial) -> None:
     """No refusal, since a recipe may read a setting only later, as in a schedule."""
-    read = trial.read | settings_of(RunSettings).keys() | ARCHITECTURE_FIELDS
+    read = trial.read | READ_BY_THE_RUN
     for name in _changed(trial.recipe):
         if name not in read and _is_chosen(recipe, name):
             warnings.warn(

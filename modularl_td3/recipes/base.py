@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from modularl_td3.errors import InputError
 from modularl_td3.recipes.run_settings import RunSettings
@@ -26,6 +26,14 @@ if TYPE_CHECKING:
 ACTIVATIONS = ("relu", "elu", "gelu", "leaky_relu", "mish", "selu", "silu", "tanh")
 
 
+class Unused(NamedTuple):
+    """A setting that has no effect unless the setting `switch` is `on`."""
+
+    value: Any  # what it amounts to then, which may also be given; None if it does not matter
+    switch: str
+    on: str
+
+
 class Recipe(RunSettings, section="Networks and learning"):
     """An algorithm for `train`: its settings, its presets and its wiring.
 
@@ -38,6 +46,7 @@ class Recipe(RunSettings, section="Networks and learning"):
     Attributes:
         discrete: Whether it is for discrete actions.
         presets: For an environment's id, values that replace the defaults.
+        warm_preset: Values that replace them in a run with `init_from`.
 
     >>> import modularl_td3 as td3
     >>> class Wide(td3.TD3Recipe):
@@ -47,6 +56,7 @@ class Recipe(RunSettings, section="Networks and learning"):
 
     discrete: ClassVar[bool] = False
     presets: ClassVar[dict[str, dict[str, Any]]] = {}
+    warm_preset: ClassVar[dict[str, Any]] = {}
 
     gamma: float = setting(0.99, "the discount", most=1)
     lr: float = setting(3e-4, "Adam's learning rate")
@@ -116,6 +126,9 @@ class Recipe(RunSettings, section="Networks and learning"):
         return None
 
     # The rest is internal. `train` calls it, and it depends only on how batches reach the learner.
+
+    def unused(self) -> dict[str, Unused]:
+        return {}
 
     def assemble(self, spaces: Spaces) -> Algorithm:
         from modularl_td3.training.algorithms import OnPolicy

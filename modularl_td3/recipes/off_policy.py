@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
-from modularl_td3.recipes.base import Recipe
+from modularl_td3.recipes.logged_data import LoggedDataRecipe
 from modularl_td3.settings.declaration import setting
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from modularl_td3.training.algorithms import OffPolicy
 
 
-class OffPolicyRecipe(Recipe, section="Replay"):
+class OffPolicyRecipe(LoggedDataRecipe, section="Replay"):
     """A `Recipe` whose learner draws from a replay buffer, after a warm-up of random actions.
 
     A subclass writes `make_learner`, and gets n-step returns, priorities and the further memories.

@@ -17,7 +17,12 @@ class RunSettings(Settings, section="Run"):
         None, "bound a tensor simulator's actions to ± this", positive=True
     )
     recipe: str = setting("td3", "the algorithm: a built-in one, or module:Name")
-    steps: int = setting(1_000_000, "environment steps in all, summed over envs", positive=True)
+    steps: int = setting(
+        1_000_000, "environment steps in all, summed over envs; offline, updates", positive=True
+    )
+    init_from: str | None = setting(
+        None, "start from the networks of a run, a policy file or a Stable-Baselines3 model.zip"
+    )
     stop_at_return: float | None = setting(
         None,
         "end once an evaluation's mean return reaches this (training's, if eval_every is 0)",

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import torch
 from tensordict import TensorDict
-from torchrl.data import TensorSpec
+from torchrl.data import Bounded, Categorical, TensorSpec
 from torchrl.envs import EnvBase
 
 from modularl_td3.columns import Key
@@ -29,6 +29,16 @@ class Spaces:
         architecture = Architecture.from_env(env, **_network_settings(recipe))
         refuse_unused_image_settings(recipe, architecture)
         return cls(architecture, env.full_action_spec["action"][0].to("cpu"), device, env)
+
+    @classmethod
+    def without_env(cls, spaces: Architecture, recipe: Recipe, device: torch.device) -> Self:
+        architecture = replace(spaces, **_network_settings(recipe))
+        refuse_unused_image_settings(recipe, architecture)
+        if spaces.num_actions:
+            return cls(architecture, Categorical(spaces.num_actions), device)
+        bounds = torch.tensor([spaces.action_low, spaces.action_high])
+        low, high = bounds.reshape(2, *spaces.action_shape)
+        return cls(architecture, Bounded(low, high, spaces.action_shape), device)
 
     def sized_by(self, recipe: Recipe) -> Self:
         return replace(self, architecture=replace(self.architecture, **_network_settings(recipe)))

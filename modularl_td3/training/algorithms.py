@@ -20,6 +20,7 @@ from modularl_td3.modules.exploration import RandomWarmup
 from modularl_td3.modules.history import HistoryWindow
 from modularl_td3.policies.loading import ActorFactory
 from modularl_td3.replay.memories import Memories
+from modularl_td3.training.offline import LogSummary
 
 Scalars = dict[str, Tensor]
 
@@ -32,6 +33,7 @@ class Algorithm(ABC):
     """A learner, the network that `actor` built for it to train, and the policy that collects."""
 
     replay_buffer: TensorDictReplayBuffer | None = None
+    offline = False  # then its batches hold no steps, and only count the updates that are due
     status_names: tuple[str, ...] = ()  # what `status` has besides the count of updates
 
     def __init__(
@@ -50,7 +52,8 @@ class Algorithm(ABC):
 
     def learn(self, batch: TensorDictBase, step: int) -> list[Scalars]:
         """Take the [env, time] batch that brought the run to `step`. Return the metrics."""
-        return list(map(_by_column, self._learn(self._with_next_windows(batch), step)))
+        batch = batch if self.offline else self._with_next_windows(batch)
+        return list(map(_by_column, self._learn(batch, step)))
 
     def rehearse(self, batch: TensorDictBase) -> Scalars:
         """Learn from a batch at once, whatever the schedule."""
@@ -62,6 +65,10 @@ class Algorithm(ABC):
     def status(self) -> dict[str, float]:
         """Return the metrics that are no means. This may read the host."""
         return {"updates": self.learner.critic_updates}
+
+    def review(self, row: dict[str, float]) -> str | None:
+        """Return a warning about a row of metrics, if it calls for one."""
+        return None
 
     def state_dict(self) -> dict[str, Any]:
         return {"architecture": self.architecture.to_json(), "learner": self.learner.state_dict()}
@@ -94,6 +101,7 @@ class OnPolicy(Algorithm):
 
 class OffPolicy(Algorithm):
     learner: Learner
+    log: LogSummary | None = None  # of the data set in its memories, if any
 
     def __init__(
         self,
@@ -113,7 +121,7 @@ class OffPolicy(Algorithm):
         exploration: list[nn.Module] = [warmup] if noise is None else [noise, warmup]
         super().__init__(actor, architecture, network, learner, exploration)
         self.memories, self.replay_buffer = memories, memories.main
-        self.warmup_steps = warmup_steps
+        self.warmup_steps, self._warmup = warmup_steps, warmup
         self.keeper, self._pruner = keeper, pruner
         self.status_names = ("sparsity",) if pruner else ()
 
@@ -126,12 +134,23 @@ class OffPolicy(Algorithm):
         self.memories.cut(num_envs)
 
     def status(self) -> dict[str, float]:
-        return super().status() | ({"sparsity": self._pruner.sparsity} if self._pruner else {})
+        status = super().status() | ({"sparsity": self._pruner.sparsity} if self._pruner else {})
+        if self.log:
+            status |= self.log.errors(self.network, self.learner.loss, self.architecture)
+        return status
+
+    def review(self, row: dict[str, float]) -> str | None:
+        return self.log.review(row) if self.log and self.offline else None
+
+    def skip_random_actions(self) -> None:
+        """Let the policy act during the warm-up, in which nothing is learned yet."""
+        self._warmup.steps.zero_()
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {
             "memories": self.memories.state_dict(),
             "keeper": self.keeper.state_dict(),
+            **({"log": vars(self.log)} if self.log else {}),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -140,7 +159,8 @@ class OffPolicy(Algorithm):
         self.keeper.load_state_dict(state["keeper"])
 
     def _learn(self, batch: TensorDictBase, step: int) -> list[TensorDictBase]:
-        self.memories.store(batch)
+        if not self.offline:
+            self.memories.store(batch)
         end, updates = max(0, step - self.warmup_steps), self.learner.critic_updates
         # The keeper is not shown random actions.
         earned = self.keeper.release(batch, step) if end >= batch.numel() else end

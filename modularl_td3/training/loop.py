@@ -22,12 +22,13 @@ from modularl_td3.training.algorithms import Algorithm, Scalars
 from modularl_td3.training.checkpoints import Checkpoints
 from modularl_td3.training.generators import restore_generators
 from modularl_td3.training.monitor import LEARNING_MEND, Monitor
+from modularl_td3.training.offline import NoCollector
 from modularl_td3.training.progress import Progress
 from modularl_td3.training.records import Records, require_own_names
 from modularl_td3.training.run import Run
 from modularl_td3.training.signals import DeferredSignals
 
-Collector = DeviceCollector | WorkerPool
+Collector = DeviceCollector | WorkerPool | NoCollector
 Callback = Callable[[Run], object]
 
 
@@ -165,7 +166,8 @@ class Loop:
                 self._save()  # a pool's state is that of its last whole batch
                 raise RunError(f"{error}\nGo on with: {resume_command(run.path)}") from error
             run.step += frames
-            self._monitor.watch_batch(batch, run.step)
+            if not self.algorithm.offline:
+                self._monitor.watch_batch(batch, run.step)
             held = self._unlearned
             self._unlearned = batch if held is None else torch.cat([held, batch], dim=1)
         return self._unlearned

@@ -33,7 +33,8 @@ def test_lr_replaces_the_rates_of_both_sides_from_further_down():
     ("recipe", "env"), [(name, env) for name, kind in RECIPES.items() for env in kind.presets]
 )
 def test_the_applied_settings_resolve_to_themselves(recipe, env):
-    settings = resolve({"env": env, "recipe": recipe})
+    dataset = {"dataset": "log.npz"} if getattr(RECIPES[recipe], "offline", False) else {}
+    settings = resolve({"env": env, "recipe": recipe} | dataset)
     values = applied(complete(settings, num_envs=settings.num_envs, threads=2))
     assert applied(resolve(values | {"preset": False})) == values | {"preset": False}
 

@@ -1,0 +1,155 @@
+"""Reads a run's `dataset`, and fits it to the run's spaces."""
+
+import warnings
+import zlib
+from pathlib import Path
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from modularl_td3.columns import flat
+from modularl_td3.console import console
+from modularl_td3.errors import InputError, suggest
+from modularl_td3.modules.architecture import Architecture
+from modularl_td3.modules.entries import Entry, dotted
+from modularl_td3.recipes.logged_data import LoggedDataRecipe
+from modularl_td3.replay.logged.loading import OPTIONS, Log, read_log
+from modularl_td3.replay.steps import DONE, REWARD, TERMINATED, TRUNCATED
+
+BOUNDS = ("action_low", "action_high")
+OUTCOMES = (REWARD, DONE, TERMINATED, TRUNCATED)
+
+
+def read_dataset(recipe: LoggedDataRecipe, env: Architecture | None) -> Log:
+    """The environment's bounds, if there is one, are those that the actions must keep."""
+    options = dict(recipe.dataset_options or {})
+    for name in options:
+        if name == "columns":
+            raise InputError("dataset_options has columns. Give those as dataset_columns.")
+        if name not in OPTIONS:
+            raise InputError(f"dataset_options has {name!r}, no option. {suggest(name, OPTIONS)}")
+        if name in (*BOUNDS, "num_actions") and env is not None:
+            raise InputError(
+                f"dataset_options has {name}, but the environment gives that. Leave it out."
+            )
+    if env is not None and env.num_actions:
+        options["num_actions"] = env.num_actions
+    elif env is not None:
+        options |= {name: list(getattr(env, name)) for name in BOUNDS}
+    if recipe.dataset_columns:
+        options["columns"] = {
+            role: names.split(",") if isinstance(names, str) and "," in names else names
+            for role, names in recipe.dataset_columns.items()
+        }
+    return read_log(recipe.dataset, **options)
+
+
+def spaces_in(log: Log, *, discrete: bool, earlier: Architecture | None) -> Architecture:
+    """Bounds that nobody gave are an earlier policy's if they fit, or else the actions' range."""
+    observations, action = _observations(log.transitions), log.transitions["action"]
+    if log.num_actions:
+        return Architecture(observations=observations, num_actions=log.num_actions)
+    if discrete and action[0].numel() == 1 and not action.frac().any() and action.min() >= 0:
+        count = max(int(action.max()) + 1, earlier.num_actions if earlier else 0)
+        return Architecture(observations=observations, num_actions=count)
+    low, high = action.reshape(len(action), -1).aminmax(dim=0)
+    if log.action_low is not None and log.action_high is not None:
+        low, high = log.action_low.flatten(), log.action_high.flatten()
+    elif earlier is not None and _encloses(earlier, low, high):
+        low, high = (torch.tensor(getattr(earlier, name)) for name in BOUNDS)
+    else:
+        console.print(
+            f"The actions' bounds are their range in the data, {_rounded(low)} to "
+            f"{_rounded(high)}. Others go into dataset_options, as action_low and action_high."
+        )
+    return Architecture(
+        observations=observations,
+        action_shape=tuple(action.shape[1:]),
+        action_low=tuple(low.tolist()),
+        action_high=tuple(high.tolist()),
+    )
+
+
+def fitted(log: Log, spaces: Architecture, source: object) -> TensorDictBase:
+    """Return the transitions with the names, shapes and dtypes that collected ones would have."""
+    logged, fitting = log.transitions, log.transitions.select("is_init", *OUTCOMES)
+    found = [entry.key for entry in _observations(logged)]
+    for entry in spaces.observations:
+        key = found[0] if len(found) == len(spaces.observations) == 1 else entry.key
+        if key not in found:
+            raise InputError(
+                f"The environment observes {dotted(entry.key)!r}, but {source} has only "
+                f"{', '.join(map(dotted, found))}. Use a data set of this environment."
+            )
+        for prefix in (), ("next",):
+            fitting[(*prefix, entry.key)] = _as_entry(logged[(*prefix, key)], entry, source)
+    if len(found) > len(spaces.observations):
+        unused = [dotted(key) for key in found if key not in fitting]
+        warnings.warn(
+            f"{source} has {', '.join(unused)}, which the environment does not observe, so that "
+            "is left out.",
+            stacklevel=1,
+        )
+    dtype = "int64" if spaces.num_actions else "float32"
+    action = _as_entry(logged["action"], Entry("action", spaces.action_shape, dtype), source)
+    return fitting.set("action", action)
+
+
+def checksum(log: Log) -> int:
+    total = 0
+    for _, column in sorted(flat(log.transitions).items(), key=lambda item: dotted(item[0])):
+        total = zlib.crc32(column.contiguous().numpy(), total)
+    return total
+
+
+def warn_if_changed(recipe: LoggedDataRecipe, env: Architecture | None, then: int) -> None:
+    """A resumed run has the rows in its checkpoint, but its user may expect the file's."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            fault = None if checksum(read_dataset(recipe, env)) == then else "has changed"
+    except InputError:
+        fault = "can no longer be read" if Path(str(recipe.dataset)).exists() else "is gone"
+    if fault:
+        warnings.warn(
+            f"The data set {recipe.dataset} {fault}. The run goes on with the rows that it began "
+            "with, which its checkpoint holds. For other data, start a new run with init_from.",
+            stacklevel=1,
+        )
+
+
+def _observations(transitions: TensorDictBase) -> tuple[Entry, ...]:
+    entries = flat(transitions.exclude("next", "action", "is_init")).items()
+    return tuple(
+        Entry(key, tuple(value.shape[1:]), str(value.dtype).removeprefix("torch."))
+        for key, value in entries
+    )
+
+
+def _as_entry(column: Tensor, entry: Entry, source: object) -> Tensor:
+    """A table's columns are flat, whatever the shape that they stand for."""
+    shape, name = column.shape[1:], dotted(entry.key)
+    if shape != entry.shape and not (len(shape) <= 1 and shape.numel() == entry.zeros().numel()):
+        raise InputError(
+            f"In {source}, {name!r} has shape {list(shape)}, but the environment's is "
+            f"{list(entry.shape)}. Use a data set of this environment."
+        )
+    cast = column.to(getattr(torch, entry.dtype))
+    if cast is not column and (changed := (cast.to(column.dtype) != column).nonzero()[:1]).numel():
+        where = tuple(changed[0].tolist())
+        raise InputError(
+            f"In transition {where[0]:,} of {source}, {name!r} has {column[where].item():g}, but "
+            f"the environment's is {entry.dtype}. Use a data set of this environment."
+        )
+    return cast.reshape(len(column), *entry.shape)
+
+
+def _encloses(spaces: Architecture, low: Tensor, high: Tensor) -> bool:
+    if spaces.action_size != len(low):
+        return False
+    lowest, highest = (torch.tensor(getattr(spaces, name)) for name in BOUNDS)
+    return bool((lowest <= low).all() and (high <= highest).all())
+
+
+def _rounded(values: Tensor) -> str:
+    return f"[{', '.join(f'{value:.4g}' for value in values.tolist())}]"

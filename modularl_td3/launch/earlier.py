@@ -1,0 +1,102 @@
+"""Reads what `init_from` names: a run's folder, a policy file or a Stable-Baselines3 model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+from torch import Tensor
+
+from modularl_td3.errors import InputError
+from modularl_td3.modules.architecture import Architecture
+from modularl_td3.modules.entries import dotted
+from modularl_td3.modules.images import is_image
+from modularl_td3.policies.loading import KINDS
+from modularl_td3.policies.policy_file import read_policy
+from modularl_td3.recipes.base import Recipe
+from modularl_td3.settings.declaration import settings_of
+from modularl_td3.settings.import_names import short_name
+from modularl_td3.storage import versions
+from modularl_td3.storage.folder import RunFolder
+from modularl_td3.storage.settings_file import read_settings
+from modularl_td3.training.checkpoints import Checkpoints
+from modularl_td3.training.loop import read_state
+
+Weights = dict[str, Tensor]
+
+# What a folder's settings say of the networks, beyond its policy's architecture.
+FURTHER_SETTINGS = ("actor", "critic", "critic_hidden_sizes", "critic_keys")
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """A trained actor, and whatever else was learned beside it."""
+
+    source: str
+    architecture: Architecture
+    actor: str  # the name of the function that built it
+    weights: Weights
+    further_settings: dict[str, Any] = field(default_factory=dict)
+    critics: Weights = field(default_factory=dict)  # named as in a loss's state_dict
+
+    @classmethod
+    def read(cls, source: str, *, with_critics: bool) -> Self:
+        path = Path(source).expanduser()
+        if not path.exists():
+            raise InputError(
+                f"init_from is {source}, which does not exist. Give a run's folder, a policy file "
+                "or a Stable-Baselines3 model.zip."
+            )
+        folder = RunFolder.open(path) if path.is_dir() else None
+        about, weights = read_policy(folder.policy if folder else path)
+        actor = about.get("actor") or short_name(KINDS[about["kind"]])
+        earlier = cls(source, Architecture.from_json(about["architecture"]), actor, weights)
+        if folder is None:
+            return earlier
+        saved = read_settings(folder.settings)
+        further = {name: saved[name] for name in FURTHER_SETTINGS if name in saved}
+        importable = {name: v for name, v in further.items() if not str(v).startswith("<")}
+        critics = _state_of_the_loss(folder) if with_critics else {}
+        return replace(earlier, further_settings=importable, critics=critics)
+
+    def shape(self) -> dict[str, Any]:
+        """Return the settings that the actor's weights depend on."""
+        own = self.architecture
+        names = ["hidden_sizes", "activation", "layer_norm", "dense", "normalize", "history"]
+        if own.history:
+            names += ["history_layers", "history_heads", "history_size"]
+        if any(map(is_image, own.observed)):
+            names.append("flat_images")
+        if own.images:
+            names += ["encoder_channels", "encoder_size", *["frame_stack"] * (not own.history)]
+        keys = {"actor_keys": tuple(map(dotted, own.actor_keys))} if own.actor_keys else {}
+        return {name: getattr(own, name) for name in names} | keys
+
+
+def adopted_settings(source: str, kind: type[Recipe], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what replaces the preset. A given setting must agree with the actor's shape."""
+    earlier = Earlier.read(source, with_critics=False)
+    shape = earlier.shape()
+    for name, value in shape.items():
+        if name != "actor_keys" and given.get(name, value) != value:  # keys have many spellings
+            raise InputError(
+                f"{name} is {given[name]}, but the policy of {source} has {value}. Leave {name} "
+                "out, as init_from brings it along."
+            )
+    adopted = kind.warm_preset | earlier.further_settings | shape
+    return {name: value for name, value in adopted.items() if name in settings_of(kind)}
+
+
+def _state_of_the_loss(folder: RunFolder) -> Weights:
+    """A folder that was passed on without its checkpoints has only the actor."""
+    checkpoints = Checkpoints(folder.checkpoints)
+    if not checkpoints.steps():
+        return {}
+    state = read_state(checkpoints, None)["algorithm"]["learner"]
+    state = versions.upgrade("learner", state, state["format_version"], source=folder.path)
+    entries = state["modules"].items()
+    return {
+        name.removeprefix("loss."): value
+        for name, value in entries
+        if name.startswith("loss.") and isinstance(value, Tensor)
+    }

@@ -1,0 +1,61 @@
+"""The settings for learning from logged transitions, alone or beside collected ones."""
+
+from typing import Any
+
+from modularl_td3.recipes.base import Recipe, Unused
+from modularl_td3.settings.declaration import setting
+
+HELD_OUT = 0.05
+
+# What each setting amounts to when nothing is collected. None: it does not matter.
+WITHOUT_COLLECTING = {
+    **{"num_envs": 1, "workers": 0, "warmup_steps": 0, "updates_per_step": 1, "update_every": 1},
+    **{"recent_updates_per_step": 0, "success_updates_per_step": 0, "drop_time_outs": False},
+    "judged_episodes": 0,
+    **dict.fromkeys(("ray_address", "backend", "buffer_size", "prefill")),
+    **dict.fromkeys(("exploration", "exploration_noise")),
+    **dict.fromkeys(("epsilon", "final_epsilon", "epsilon_decay_steps")),
+}
+WITHOUT_AN_ENV = {
+    "eval_every": 0,
+    **dict.fromkeys(("eval_episodes", "stop_at_return", "env_kwargs", "action_limit")),
+}
+
+
+class LoggedDataRecipe(Recipe, section="Logged data"):
+    dataset: str | None = setting(
+        None, "logged transitions to learn from: a file, or a Minari data set"
+    )
+    dataset_columns: dict[str, Any] | None = setting(
+        None,
+        "which columns of a table hold the observation, action, reward and so on",
+        needs=("dataset",),
+    )
+    dataset_options: dict[str, Any] | None = setting(
+        None, "further arguments of load_transitions, such as clip_actions", needs=("dataset",)
+    )
+    offline: bool = setting(
+        False, "learn from the data set alone, with steps counting updates (true without an env)"
+    )
+    held_out: float | None = setting(
+        None,
+        "the share of episodes kept out of offline training to measure errors on "
+        "(0.05 without an env, else 0)",
+        most=0.5,
+        needs=("offline",),
+    )
+
+    def derived(self, num_envs: int) -> dict[str, Any]:
+        return super().derived(num_envs) | {"held_out": HELD_OUT if self.env is None else 0.0}
+
+    def unused(self) -> dict[str, Unused]:
+        if not self.offline:
+            return {}
+        unused = {name: Unused(to, "offline", "false") for name, to in WITHOUT_COLLECTING.items()}
+        if self.env is None:
+            unused |= {name: Unused(to, "env", "given") for name, to in WITHOUT_AN_ENV.items()}
+        return {name: about for name, about in unused.items() if name in vars(self)}
+
+
+def is_offline(recipe: Recipe) -> bool:
+    return isinstance(recipe, LoggedDataRecipe) and recipe.offline
