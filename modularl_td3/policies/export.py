@@ -1,7 +1,9 @@
 """A saved policy as one file that runs without this package."""
 
 import io
+import json
 from pathlib import Path
+from typing import Any
 
 import torch
 from tensordict import TensorDict
@@ -12,19 +14,21 @@ from modularl_td3.console import quietly
 from modularl_td3.errors import InputError, import_extra
 from modularl_td3.modules.architecture import Architecture
 from modularl_td3.modules.entries import dotted
-from modularl_td3.modules.history import slide
+from modularl_td3.modules.history import advance
+from modularl_td3.policies.description import describe
 from modularl_td3.policies.loading import ActorFactory, decision, read_saved
 from modularl_td3.storage.atomic import atomic_write
 
 EXAMPLE_BATCH = 2  # an example of 1 would fix the batch size
+DESCRIPTION = "description.json"
 
 
 def export(path: str | Path, file: str | Path, *, actor: ActorFactory | None = None) -> None:
-    """Write the policy of a run folder or a policy file as `.pt2` or `.onnx`.
+    """Write the policy that `load_policy(path, actor=actor)` gives as `.pt2` or `.onnx`.
 
     It maps a batch of observations to actions. A policy with a history also takes its window,
-    all zeros at an episode's start, and returns the next window after the action. `actor` is
-    as in `load_policy`.
+    all zeros at an episode's start, and returns the next window after the action. The file
+    describes its inputs and outputs under the name "description.json".
     """
     file = Path(file).expanduser()
     serializers = {".pt2": _to_pt2, ".onnx": _to_onnx}
@@ -34,44 +38,35 @@ def export(path: str | Path, file: str | Path, *, actor: ActorFactory | None = N
     decide = decision(actor, architecture, weights)
     architecture = architecture.without_critic()
     policy = Standalone(decide, architecture).eval()
+    description = describe(architecture, Path(path).expanduser())
     with atomic_write(file) as destination, quietly():
-        destination.write(serializers[suffix](policy, architecture))
+        destination.write(serializers[suffix](policy, description))
 
 
 class Standalone(nn.Module):
-    """From the actor's entries, and its window if it has one, to the action and the next window."""
+    """From the actor's entries and any windows to the action and the next windows."""
 
     def __init__(self, decide: TensorDictModule, architecture: Architecture) -> None:
         super().__init__()
-        provided = [*architecture.observation_keys, *architecture.windows]
-        if others := [dotted(key) for key in decide.in_keys if key not in provided]:
+        self.entries = (*architecture.observations, *architecture.kept)
+        self.keys = [entry.key for entry in self.entries]
+        if others := [dotted(key) for key in decide.in_keys if key not in self.keys]:
             raise InputError(
                 f"the actor reads {', '.join(others)}, but an exported policy gets only "
-                f"{', '.join(map(dotted, provided))}. Use load_policy for this one."
+                f"{', '.join(map(dotted, self.keys))}. Use load_policy for this one."
             )
         self.decide = decide
         self.architecture = architecture
 
-    def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, Tensor]:
-        keys = self.architecture.observation_keys
-        observations = inputs[: len(keys)]
-        entries = dict(zip(keys, observations, strict=True))
-        if not self.architecture.history:
-            return self._action(entries)
-        window = slide(inputs[-1], self.architecture.flatten(observations, inputs[-1].dtype))
-        return self._action(entries | {"history": window}), window
-
-    def _action(self, entries: dict) -> Tensor:
-        return self.decide(TensorDict(entries))["action"]
+    def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
+        entries = dict(zip(self.keys, inputs, strict=True))
+        windows = advance(self.architecture, entries)
+        action = self.decide(TensorDict(entries | windows))["action"]
+        return (action, *windows.values()) if windows else action
 
 
-def _trace(policy: nn.Module, architecture: Architecture) -> torch.export.ExportedProgram:
-    examples = [
-        torch.zeros(EXAMPLE_BATCH, *entry.shape, dtype=getattr(torch, entry.dtype))
-        for entry in architecture.observations
-    ]
-    if architecture.history:
-        examples.append(torch.zeros(EXAMPLE_BATCH, *architecture.window_shape))
+def _trace(policy: Standalone) -> torch.export.ExportedProgram:
+    examples = [entry.zeros(EXAMPLE_BATCH) for entry in policy.entries]
     free_batch = {0: torch.export.Dim("batch")}
     try:
         return torch.export.export(
@@ -85,22 +80,23 @@ def _trace(policy: nn.Module, architecture: Architecture) -> torch.export.Export
         ) from error
 
 
-def _to_pt2(policy: nn.Module, architecture: Architecture) -> bytes:
+def _to_pt2(policy: Standalone, description: dict[str, Any]) -> bytes:
     archive = io.BytesIO()
-    torch.export.save(_trace(policy, architecture), archive)
+    torch.export.save(_trace(policy), archive, extra_files={DESCRIPTION: _as_json(description)})
     return archive.getvalue()
 
 
-def _to_onnx(policy: nn.Module, architecture: Architecture) -> bytes:
+def _to_onnx(policy: Standalone, description: dict[str, Any]) -> bytes:
     import_extra("onnxscript", extra="export", purpose="export to ONNX")
-    inputs = [dotted(key) for key in architecture.observation_keys]
-    outputs = ["action"]
-    if architecture.history:
-        inputs.append("history")
-        outputs.append("next_history")
+    inputs, outputs = ([each["name"] for each in description[end]] for end in ("inputs", "outputs"))
     program = torch.onnx.export(
-        _trace(policy, architecture), input_names=inputs, output_names=outputs, verbose=False
+        _trace(policy), input_names=inputs, output_names=outputs, verbose=False
     )
     assert program is not None
     program.rename_axes({program.model.graph.inputs[0].shape[0]: "batch"})  # type: ignore
+    program.model.metadata_props[DESCRIPTION] = _as_json(description)
     return program.model_proto.SerializeToString()
+
+
+def _as_json(description: dict[str, Any]) -> str:
+    return json.dumps(description, default=str)  # env_kwargs may hold TOML's dates

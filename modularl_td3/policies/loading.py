@@ -12,9 +12,10 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from modularl_td3.errors import InputError
 from modularl_td3.modules import networks
 from modularl_td3.modules.architecture import Architecture
-from modularl_td3.modules.entries import Entry
 from modularl_td3.modules.history import HistoryWindow
 from modularl_td3.policies.policy_file import read_policy, write_policy
+from modularl_td3.policies.predicting import Policy, with_predict
+from modularl_td3.policies.stable_baselines import is_sb3_model, read_sb3
 from modularl_td3.settings.import_names import short_name
 from modularl_td3.storage.folder import RunFolder
 
@@ -29,13 +30,14 @@ KINDS: dict[str, ActorFactory] = {
 }
 
 
-def load_policy(path: str | Path, *, actor: ActorFactory | None = None) -> TensorDictModule:
-    """Load the deterministic policy of a run folder or a policy file, on the CPU.
+def load_policy(path: str | Path, *, actor: ActorFactory | None = None) -> Policy:
+    """Load a deterministic policy on the CPU.
 
-    It writes "action" into a TensorDict of any batch size. A policy with a history keeps its
-    window itself, and also reads "is_init".
+    It writes "action" into a TensorDict of any batch size, and its `predict` takes and returns
+    NumPy. A policy with a history keeps its window itself, and also reads "is_init".
 
     Args:
+        path: A run folder, a policy file, or the model.zip of Stable-Baselines3's TD3 or DDPG.
         actor: The function that the run was given as `actor`, if any. Loading imports no code.
 
     >>> policy = load_policy("runs/Pendulum-v1-td3-seed0")  # doctest: +SKIP
@@ -62,6 +64,11 @@ def read_saved(
     path: str | Path, actor: ActorFactory | None
 ) -> tuple[ActorFactory, Architecture, Weights]:
     path = Path(path).expanduser()
+    if is_sb3_model(path):
+        if actor not in (None, networks.make_actor):
+            raise InputError(f"{path} is read into the default networks. Leave out actor=.")
+        model = read_sb3(path)
+        return networks.make_actor, model.architecture, model.actor
     description, weights = read_policy(RunFolder(path).policy if path.is_dir() else path)
     actor = KINDS.get(description["kind"]) if actor is None else actor
     if actor is None:
@@ -72,14 +79,13 @@ def read_saved(
     return actor, Architecture.from_json(description["architecture"]), weights
 
 
-def evaluation_policy(
-    actor: ActorFactory, architecture: Architecture, weights: Weights
-) -> TensorDictModule:
+def evaluation_policy(actor: ActorFactory, architecture: Architecture, weights: Weights) -> Policy:
     """Build a deterministic copy on the CPU, from the `state_dict` of `actor(architecture)`."""
     policy = decision(actor, architecture, weights)
-    if architecture.history:
-        policy = TensorDictSequential(HistoryWindow(architecture.without_critic()), policy)
-    return policy.eval()
+    architecture = architecture.without_critic()
+    if architecture.kept:
+        policy = TensorDictSequential(HistoryWindow(architecture), policy)
+    return with_predict(policy, architecture.observations).eval()
 
 
 def decision(actor: ActorFactory, architecture: Architecture, weights: Weights) -> TensorDictModule:
@@ -115,8 +121,8 @@ class Deterministic(nn.Module):
         self.in_keys: list[NestedKey] = list(network.in_keys)
         state = [key for key in network.out_keys if isinstance(key, tuple) and key[0] == "next"]
         self.out_keys: list[NestedKey] = ["action", *state]
-        windows = [Entry(key, side.window_shape) for key, side in architecture.windows.items()]
-        self.entries = [e for e in (*architecture.observations, *windows) if e.key in self.in_keys]
+        entries = (*architecture.observations, *architecture.kept)
+        self.entries = [entry for entry in entries if entry.key in self.in_keys]
 
     def forward(self, *inputs: Tensor | None) -> tuple[Tensor, ...]:
         pairs = zip(self.in_keys, inputs, strict=True)

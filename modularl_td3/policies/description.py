@@ -1,0 +1,44 @@
+"""What an exported policy takes and gives, in plain values that are stored with it."""
+
+from pathlib import Path
+from typing import Any
+
+from modularl_td3.modules.architecture import Architecture
+from modularl_td3.modules.entries import Entry, dotted
+from modularl_td3.storage.folder import RunFolder
+from modularl_td3.storage.settings_file import read_settings
+
+
+def describe(architecture: Architecture, path: Path) -> dict[str, Any]:
+    """`architecture` is the actor's alone, and `path` its run folder or policy file."""
+    inputs = [_tensor(entry) for entry in architecture.observations]
+    inputs += [_tensor(entry) | {"initial": 0} for entry in architecture.kept]
+    if architecture.num_actions:
+        action = _tensor(Entry("action", (), "int64"))
+        action |= {"low": 0, "high": architecture.num_actions - 1}
+    else:
+        action = _tensor(Entry("action", architecture.action_shape))
+        action |= {"low": architecture.action_low, "high": architecture.action_high}
+    windows = [
+        _tensor(Entry(f"next_{entry.key}", entry.shape, entry.dtype)) | {"feeds": entry.key}
+        for entry in architecture.kept
+    ]
+    settings = _settings_of_run(path)
+    return {
+        "inputs": inputs,
+        "outputs": [action, *windows],
+        "history": architecture.history,
+        "env": settings.get("env") or None,
+        "env_kwargs": settings.get("env_kwargs", {}),
+    }
+
+
+def _tensor(entry: Entry) -> dict[str, Any]:
+    return {"name": dotted(entry.key), "shape": ["batch", *entry.shape], "dtype": entry.dtype}
+
+
+def _settings_of_run(path: Path) -> dict[str, Any]:
+    """A policy file that was taken out of its folder has none."""
+    folder = RunFolder(path if path.is_dir() else path.parent)
+    is_own = path.is_dir() or path.name in (folder.policy.name, folder.best_policy.name)
+    return read_settings(folder.settings) if is_own and folder.settings.exists() else {}
