@@ -38,11 +38,18 @@ if TYPE_CHECKING:
     from modularl_td3.modules.networks import make_critic as make_critic
     from modularl_td3.modules.networks import make_q_network as make_q_network
     from modularl_td3.modules.networks import make_value_network as make_value_network
+    from modularl_td3.modules.shifts import RandomShift as RandomShift
+    from modularl_td3.modules.td7 import make_td7_actor as make_td7_actor
+    from modularl_td3.modules.td7 import make_td7_critic as make_td7_critic
+    from modularl_td3.modules.td7 import make_td7_encoder as make_td7_encoder
     from modularl_td3.objectives.categorical import CategoricalTD3Loss as CategoricalTD3Loss
+    from modularl_td3.objectives.modern import ModernTD3Loss as ModernTD3Loss
     from modularl_td3.objectives.noise import TargetNoise as TargetNoise
     from modularl_td3.objectives.phase import Phase as Phase
     from modularl_td3.objectives.soft_update import SoftUpdate as SoftUpdate
     from modularl_td3.objectives.td3 import TD3Loss as TD3Loss
+    from modularl_td3.objectives.td3_bc import TD3BCLoss as TD3BCLoss
+    from modularl_td3.objectives.td7 import TD7Loss as TD7Loss
     from modularl_td3.policies.loading import load_policy as load_policy
     from modularl_td3.recipes.actor_critic import ActorCriticRecipe as ActorCriticRecipe
     from modularl_td3.recipes.base import Recipe as Recipe
@@ -52,6 +59,11 @@ if TYPE_CHECKING:
     from modularl_td3.recipes.off_policy import OffPolicyRecipe as OffPolicyRecipe
     from modularl_td3.recipes.ppo import PPORecipe as PPORecipe
     from modularl_td3.recipes.td3 import TD3Recipe as TD3Recipe
+    from modularl_td3.recipes.td3_bc import TD3BCRecipe as TD3BCRecipe
+    from modularl_td3.recipes.td3_modern import TD3ModernRecipe as TD3ModernRecipe
+    from modularl_td3.recipes.td7 import TD7Recipe as TD7Recipe
+    from modularl_td3.replay.hindsight import Hindsight as Hindsight
+    from modularl_td3.replay.logged.loading import load_transitions as load_transitions
     from modularl_td3.replay.nstep import NStep as NStep
     from modularl_td3.replay.prioritized import PrioritizedSampler as PrioritizedSampler
     from modularl_td3.replay.ring import RecentMemory as RecentMemory
@@ -76,9 +88,11 @@ _HOMES = {
     "EpsilonGreedy": "modules.exploration",
     "FastTD3Recipe": "recipes.fast_td3",
     "GaussianNoise": "modules.exploration",
+    "Hindsight": "replay.hindsight",
     "HistoryWindow": "modules.history",
     "InputError": "errors",
     "Learner": "learners.learner",
+    "ModernTD3Loss": "objectives.modern",
     "NStep": "replay.nstep",
     "OUNoise": "modules.exploration",
     "ObservationInput": "modules.ends",
@@ -89,25 +103,35 @@ _HOMES = {
     "PolicyCheckpoints": "learners.keepers",
     "PolicyKeeper": "learners.keepers",
     "PrioritizedSampler": "replay.prioritized",
+    "RandomShift": "modules.shifts",
     "RecentMemory": "replay.ring",
     "Recipe": "recipes.base",
     "Run": "training.run",
     "RunError": "errors",
     "SoftUpdate": "objectives.soft_update",
     "SuccessMemory": "replay.success",
+    "TD3BCLoss": "objectives.td3_bc",
+    "TD3BCRecipe": "recipes.td3_bc",
     "TD3Learner": "learners.td3",
     "TD3Loss": "objectives.td3",
+    "TD3ModernRecipe": "recipes.td3_modern",
     "TD3Recipe": "recipes.td3",
     "TD3Stepper": "learners.stepper",
+    "TD7Loss": "objectives.td7",
+    "TD7Recipe": "recipes.td7",
     "TargetNoise": "objectives.noise",
     "TensorEnv": "envs.tensor_env",
     "UpdateSchedule": "replay.schedule",
     "load_policy": "policies.loading",
+    "load_transitions": "replay.logged.loading",
     "make_actor": "modules.networks",
     "make_categorical_actor": "modules.networks",
     "make_critic": "modules.networks",
     "make_env": "envs.make",
     "make_q_network": "modules.networks",
+    "make_td7_actor": "modules.td7",
+    "make_td7_critic": "modules.td7",
+    "make_td7_encoder": "modules.td7",
     "make_value_network": "modules.networks",
     "resume": "launch.runs",
     "setting": "settings.declaration",

@@ -51,6 +51,13 @@ class ActorCriticLoss(CalledLoss):
             return pair
         return pair.set(key, pair[key].clamp(self.min_action, self.max_action))
 
+    def unit_action(self, pair: TensorDictBase) -> Tensor:
+        """Return the action of a batch or a pair, scaled to ±1. Equal bounds give 0."""
+        low, high = self.min_action, self.max_action
+        return (2 * pair[self.tensor_keys.action] - (high + low)) / (high - low).where(
+            high > low, 1
+        )
+
     @within_a_call
     def q_values(self, pair: TensorDictBase) -> Tensor:
         """Return Qᵢ(s, a) of a batch or a pair, with gradients to the critics."""

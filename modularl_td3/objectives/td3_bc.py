@@ -42,8 +42,7 @@ class TD3BCLoss(TD3Loss):
         q = self.frozen_q_values(pair, first_only=not self.actor_sees_all_critics)
         size = q.detach().abs().mean()
         weight = torch.where(size > 0, self.alpha / size, 0)
-        key, half_range = self.tensor_keys.action, (self.max_action - self.min_action) / 2
-        error = (pair[key] - tensordict[key]) / half_range.where(half_range > 0, 1)
+        error = self.unit_action(pair) - self.unit_action(tensordict)
         imitation = error.square().reshape(*q.shape[1:], -1).mean(-1)
         losses = weight * self.actor_objective(q, pair, tensordict) + imitation
         about = {"bc_loss": imitation.detach().mean(), "lmbd": weight}

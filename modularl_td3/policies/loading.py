@@ -13,6 +13,7 @@ from modularl_td3.errors import InputError
 from modularl_td3.modules import networks
 from modularl_td3.modules.architecture import Architecture
 from modularl_td3.modules.history import HistoryWindow
+from modularl_td3.modules.td7 import make_td7_actor
 from modularl_td3.policies.policy_file import read_policy, write_policy
 from modularl_td3.policies.predicting import Policy, with_predict
 from modularl_td3.policies.stable_baselines import is_sb3_model, read_sb3
@@ -27,6 +28,7 @@ KINDS: dict[str, ActorFactory] = {
     "actor": networks.make_actor,
     "q_network": networks.make_q_network,
     "categorical_actor": networks.make_categorical_actor,
+    "td7_actor": make_td7_actor,
 }
 
 

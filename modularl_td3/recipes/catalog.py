@@ -11,9 +11,12 @@ RECIPES: dict[str, type[Recipe]] = {
     name: pkgutil.resolve_name(f"{__package__}.{home}")
     for name, home in [
         ("td3", "td3:TD3Recipe"),
+        ("td3-modern", "td3_modern:TD3ModernRecipe"),
         ("td3-dense", "td3_dense:TD3DenseRecipe"),
         ("td3-memories", "td3_memories:TD3MemoriesRecipe"),
+        ("td3-bc", "td3_bc:TD3BCRecipe"),
         ("fast-td3", "fast_td3:FastTD3Recipe"),
+        ("td7", "td7:TD7Recipe"),
         ("ddpg", "ddpg:DDPGRecipe"),
         ("dqn", "dqn:DQNRecipe"),
         ("ppo-transformer", "ppo:PPORecipe"),

@@ -34,6 +34,7 @@ class DQNRecipe(td3.OffPolicyRecipe, section="DQN"):
     critic: ClassVar = None  # type: ignore[misc, assignment]
     critic_keys: ClassVar = None  # type: ignore[misc]
 
+    warm_preset: ClassVar = {"epsilon": 0.05}  # or an inherited network would act at random
     presets: ClassVar = {
         "CartPole-v1": {
             "steps": 40_000,

@@ -43,7 +43,7 @@ def test_the_applied_settings_resolve_to_themselves(recipe, env):
     ("given", "message"),
     [
         ({"batchsize": 1}, "Did you mean 'batch_size'"),
-        ({"recipe": "td4"}, "Did you mean 'td3'"),
+        ({"recipe": "dt3"}, "Did you mean 'td3'"),
         ({"replay": "prioritised"}, "Did you mean 'prioritized'"),
         ({"recipe": "ddpg", "policy_delay": 2}, "does not apply to ddpg"),
         ({"ou_theta": 0.1}, "no effect unless exploration is ou"),

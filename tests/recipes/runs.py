@@ -30,6 +30,7 @@ PRUNING = {"prune_sparsity": 0.5, "prune_amount": 0.3, "prune_start": 40, "prune
 # Between them, these hold every kind of state that a run has.
 CASES = {
     "td3": TINY_REPLAY | {"env": "Pendulum-v1", "num_envs": 2, "n_steps": 3} | PRUNING,
+    "td3-modern": TINY_REPLAY | {"env": "Pendulum-v1", "backend": "gymnasium", "num_envs": 2},
     "td3-dense": TINY_REPLAY
     | {"env": "Hopper-v5", "hidden_sizes": (8, 8), "replay": "lap", "lr_decay_updates": 20},
     "td3-memories": TINY_REPLAY
@@ -40,7 +41,17 @@ CASES = {
         "recent_share": 0.2,
         "noise_decay_steps": 100,
     },
+    "td3-bc": TINY_REPLAY | {"env": "Pendulum-v1", "offline": False},
     "fast-td3": TINY_REPLAY | {"env": "MountainCarContinuous-v0", "num_envs": 4, "atoms": 11},
+    "td7": TINY_REPLAY
+    | {
+        "env": "Pendulum-v1",
+        "env_kwargs": {"max_episode_steps": 13},
+        "updates_per_step": 0.3,
+        "target_every": 4,
+        "judged_episodes": 2,
+        "judging_start": 60,
+    },
     "ddpg": TINY_REPLAY | {"env": "PendulumNoVel-v1", "backend": "gymnasium"} | WINDOW,
     "dqn": TINY_REPLAY | {"env": "CartPole-v1", "backend": "gymnasium", "n_steps": 3},
     "ppo-transformer": TINY | {"env": "CartPoleNoVel-v1", "num_envs": 2, "epochs": 2} | WINDOW,

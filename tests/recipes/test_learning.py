@@ -16,6 +16,7 @@ GOALS = {
     "td3-memories": ("MountainCarContinuous-v0", {"recipe": "td3-memories"}, 90),
     "fast-td3": ("Pendulum-v1", {"recipe": "fast-td3"}, -200),
     "fast-td3 on Warp": ("InvertedPendulum-v5", {"recipe": "fast-td3", "backend": "batched"}, 950),
+    "td7": ("Pendulum-v1", {"recipe": "td7"}, -200),
     "ddpg": ("Pendulum-v1", {"recipe": "ddpg"}, -200),
     "dqn": ("CartPole-v1", {"recipe": "dqn"}, 450),
     "ppo-transformer": ("CartPoleNoVel-v1", {"recipe": "ppo-transformer"}, 450),

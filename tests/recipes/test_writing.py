@@ -20,6 +20,7 @@ from tests.recipes.runs import CASES, ROOT, TINY_REPLAY
 FILES = [
     *(Path(inspect.getfile(kind)) for kind in (*RECIPES.values(), td3.ActorCriticRecipe)),
     *ROOT.glob("examples/own_*.py"),
+    *ROOT.glob("modularl_td3/[mo]*/td7.py"),
 ]
 
 

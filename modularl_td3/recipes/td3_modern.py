@@ -1,0 +1,44 @@
+"""TD3 with the later findings that pay on a CPU."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import modularl_td3 as td3
+
+
+class TD3ModernRecipe(td3.TD3Recipe, section="Modern TD3"):
+    """The recipe `td3-modern`. One set of defaults serves every task, so it has no presets."""
+
+    reward_size: float = td3.setting(
+        0.1, "scale rewards to this root mean square for the critics; 0 leaves them as they are"
+    )
+    pessimism: float = td3.setting(
+        1.0, "moves the target from the critics' mean, at 0, to their minimum, at 1", most=1
+    )
+    saturation_penalty: float = td3.setting(0.005, "keeps the actor's tanh from saturating")
+
+    loss = "modularl_td3:ModernTD3Loss"  # type: ignore[assignment]
+    steps: int = 100_000
+    hidden_sizes: tuple[int, ...] = (128, 128)
+    layer_norm = True
+    normalize = True
+    batch_size = 128
+    lr = 1e-3
+    lr_decay_updates = 100_000
+    lr_floor = 0.2
+    tau = 0.01
+    n_steps = 3
+    warmup_steps = 3000
+    exploration_noise = 0.15
+    policy_noise = 0.1
+    average_updates = 2000
+
+    presets: ClassVar = {}
+
+    def loss_arguments(self) -> dict[str, Any]:
+        return super().loss_arguments() | {
+            "reward_size": self.reward_size,
+            "pessimism": self.pessimism,
+            "saturation_penalty": self.saturation_penalty,
+        }

@@ -1,0 +1,83 @@
+"""TD7 (Fujimoto et al., 2023)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import modularl_td3 as td3
+
+if TYPE_CHECKING:
+    from tensordict.nn import TensorDictModule
+    from torchrl.data import TensorSpec
+
+LONGEST_WAIT = 50_000  # steps without an update, beyond which episodes probably never end
+
+
+class TD7Recipe(td3.TD3Recipe, section="TD7"):
+    """The recipe `td7`, with the defaults of the authors' code."""
+
+    critic: Callable = td3.setting(
+        "modularl_td3:make_td7_critic", "the function that builds a critic, given embedding_size="
+    )
+    pair_encoder: Callable = td3.setting(
+        "modularl_td3:make_td7_encoder", "the function that builds the state-action encoder"
+    )
+    target_every: int = td3.setting(250, "updates between copies to the targets", positive=True)
+    cloning: float | None = td3.setting(
+        None, "the weight of the pull towards stored actions (0.1 offline, else 0)"
+    )
+    judged_episodes: int = td3.setting(
+        20, "episodes that judge a policy before it is kept; 0 turns policy checkpoints off"
+    )
+    judging_start: int = td3.setting(
+        750_000, "the step until which one episode judges it", needs=("judged_episodes",)
+    )
+
+    actor = "modularl_td3:make_td7_actor"  # type: ignore[assignment]
+    loss = "modularl_td3:TD7Loss"  # type: ignore[assignment]
+    replay = "lap"
+    warmup_steps = 25_000
+    tau = 1.0
+
+    presets: ClassVar = {"Pendulum-v1": td3.TD3Recipe.presets["Pendulum-v1"] | {"target_every": 50}}
+
+    def derived(self, num_envs: int) -> dict[str, Any]:
+        # Updates are released between batches, and should come just as an episode ends.
+        one_step = {"frames_per_batch": num_envs} if self.judged_episodes else {}
+        return super().derived(num_envs) | one_step | {"cloning": 0.1 if self.offline else 0.0}
+
+    def make_learner(
+        self, actor: TensorDictModule, architecture: td3.Architecture, action_spec: TensorSpec
+    ) -> td3.TD3Learner:
+        if self.tau != 1:
+            raise td3.InputError("td7 copies its targets outright. Set target_every, not tau.")
+        encoder = self.pair_encoder(architecture).to(self.device)
+        arguments = self.loss_arguments() | {"pair_encoder": encoder, "action_spec": action_spec}
+        loss = self.loss(actor, self.make_critics(architecture), **arguments)
+        return td3.TD3Learner(loss, **self.learner_arguments())
+
+    def make_critic(self, architecture: td3.Architecture, **options: Any) -> TensorDictModule:
+        return super().make_critic(architecture, embedding_size=self.hidden_sizes[0], **options)
+
+    def loss_arguments(self) -> dict[str, Any]:
+        own = {"target_every": self.target_every, "cloning": self.cloning}
+        return super().loss_arguments() | own
+
+    def make_keeper(self, actor: TensorDictModule) -> td3.PolicyKeeper:
+        if not self.judged_episodes:
+            return super().make_keeper(actor)
+        if self.average_updates:
+            raise td3.InputError(
+                "td7 keeps its best policy, not an average. Leave average_updates out, "
+                "or set judged_episodes to 0."
+            )
+        return td3.PolicyCheckpoints(actor, episodes=self.judged_episodes, start=self.judging_start)
+
+    def review(self, row: dict[str, float]) -> str | None:
+        if row["updates"] or row["step"] < (self.warmup_steps or 0) + LONGEST_WAIT:
+            return super().review(row)
+        return (
+            f"At step {row['step']:,}, td7 still waits for a whole episode before it learns. "
+            "Give the environment a time limit, or set judged_episodes to 0."
+        )
