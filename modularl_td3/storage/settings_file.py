@@ -1,5 +1,6 @@
 """Settings as TOML: the file behind `--config`, and the one that a run saves."""
 
+import os
 import tomllib
 from collections.abc import Mapping
 from datetime import date, time
@@ -11,6 +12,8 @@ import tomli_w
 from modularl_td3.errors import InputError
 from modularl_td3.storage import versions
 from modularl_td3.storage.atomic import atomic_write
+
+PATHS = ("prefill", "dataset", "init_from")
 
 
 def read_settings(path: str | Path) -> dict[str, Any]:
@@ -28,8 +31,11 @@ def read_settings(path: str | Path) -> dict[str, Any]:
 
     version = settings.pop("format_version", versions.current("settings"))
     settings = versions.upgrade("settings", settings, version, source=path)
-    if isinstance(prefill := settings.get("prefill"), str):  # beside the file, wherever that moves
-        settings["prefill"] = str(Path(path).expanduser().parent / Path(prefill).expanduser())
+    for name in PATHS:  # beside the file, wherever that moves
+        if isinstance(settings.get(name), str):
+            beside = Path(path).expanduser().parent / Path(settings[name]).expanduser()
+            if name == "prefill" or os.path.exists(beside):  # noqa: PTH110  (it may be a Minari id)
+                settings[name] = str(beside)
     return settings
 
 

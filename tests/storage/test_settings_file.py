@@ -58,3 +58,10 @@ def test_bad_files_are_named(tmp_path, content, message):
 def test_unreadable_paths(tmp_path, name):
     with pytest.raises(InputError, match="cannot be read"):
         read_settings(tmp_path / name)
+
+
+def test_paths_are_found_beside_the_file(tmp_path):
+    (tmp_path / "earlier").mkdir()
+    (tmp_path / "run.toml").write_text('init_from = "earlier"\ndataset = "mujoco/hopper/simple-v0"')
+    expected = {"init_from": str(tmp_path / "earlier"), "dataset": "mujoco/hopper/simple-v0"}
+    assert read_settings(tmp_path / "run.toml") == expected
