@@ -1,5 +1,6 @@
 """The `modularl-td3` command. It imports torch only once the arguments have passed their checks."""
 
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -16,6 +17,8 @@ from modularl_td3.errors import InputError, RunError
 def main(argv: Sequence[str] | None = None) -> int:
     """Return 2 for input that was refused, 1 for a run that failed, and 130 after Ctrl-C."""
     sys.path.append(str(Path.cwd()))  # so that module:Id finds the user's own module
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a label may not fit its encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from modularl_td3.bench.cases import Task
-from modularl_td3.console import console
+from modularl_td3.console import PlainConsole, console
 from modularl_td3.errors import InputError
 from modularl_td3.launch.resolve import resolve
 from modularl_td3.launch.stored import saved_actor
@@ -18,28 +18,42 @@ from modularl_td3.storage.settings_file import read_settings
 
 
 def train(out: str | None = None, config: str | None = None, **flags: Any) -> None:
-    from_file = {} if config is None else read_settings(config)
-    out_in_file = from_file.pop("out", None)
-    if not isinstance(out_in_file, str | None):
-        raise InputError(f"out is {out_in_file!r}, but must be a folder's name in quotes.")
+    from_file, out_in_file = _read_config(config)
     recipe = resolve(from_file, flags)
 
     from modularl_td3.launch.runs import start
 
-    _say_where(start(recipe, out or out_in_file).path)
+    _say_where(start(recipe, out or out_in_file).path, recipe.quiet)
 
 
-def resume(path: str, **options: Any) -> None:
+def sweep(
+    seeds: list[int],
+    grid: dict[str, list[Any]] | None = None,
+    jobs: int | None = None,
+    out: str | None = None,
+    config: str | None = None,
+    **flags: Any,
+) -> None:
+    from modularl_td3.launch.sweep.api import run_sweep
+
+    from_file, out_in_file = _read_config(config)
+    run_sweep(from_file, flags, seeds=seeds, grid=grid, jobs=jobs, out=out or out_in_file)
+
+
+def resume(path: str, quiet: bool = False, **options: Any) -> None:
     RunFolder.open(path)
 
     from modularl_td3.launch import runs
 
-    _say_where(runs.resume(path, **options).path)
+    _say_where(runs.resume(path, quiet=quiet, **options).path, quiet)
 
 
 def evaluate(
     path: str,
+    env: str | None = None,
+    env_kwargs: dict[str, Any] | None = None,
     episodes: int | None = None,
+    num_envs: int | None = None,
     seed: int = 0,
     device: str = "cpu",
     best: bool = False,
@@ -47,31 +61,42 @@ def evaluate(
     video: str | None = None,
 ) -> None:
     saved, source = read_settings(RunFolder.open(path).settings), _policy_file(path, best)
-    # Only these, so that a recipe, critic or loss need not be importable.
-    env, env_kwargs, eval_episodes = (
-        settings_of(RunSettings)[name].convert(saved.get(name, getattr(RunSettings, name)))
-        for name in ("env", "env_kwargs", "eval_episodes")
+
+    def stored(name: str) -> Any:
+        """Only those asked for, so that a recipe, critic or loss need not be importable."""
+        return settings_of(RunSettings)[name].convert(saved.get(name, getattr(RunSettings, name)))
+
+    if env is None:
+        env, env_kwargs = stored("env"), (stored("env_kwargs") or {}) | (env_kwargs or {})
+    if env is None:
+        raise InputError(f"{path} was trained without an environment. Name one with --env.")
+    as_in_training = max(
+        stored("num_envs") or 1, stored("eval_episodes") * bool(stored("eval_every"))
     )
 
     from modularl_td3.envs.make import bind_env
     from modularl_td3.policies.loading import load_policy
-    from modularl_td3.training import evaluation
+    from modularl_td3.training.evaluation import score
     from modularl_td3.training.progress import format_return
 
-    returns = evaluation.evaluate(
+    result = score(
         load_policy(source, actor=saved_actor(saved, source)),
         bind_env(env, env_kwargs),
-        episodes=eval_episodes if episodes is None else episodes,
+        episodes=stored("eval_episodes") if episodes is None else episodes,
         device=device,
         seed=seed,
         video=video,
-    ).tolist()
+        num_envs=as_in_training if num_envs is None else num_envs,
+    )
+    returns, rate = result.returns.tolist(), result.success_rate
     mean = sum(returns) / len(returns)
     if as_json:
-        print(json.dumps({"mean_return": mean, "returns": returns}))
+        line = json.dumps({"mean_return": mean, "returns": returns, "success_rate": rate})
     else:
         middle, low, high = map(format_return, (mean, min(returns), max(returns)))
-        print(f"Mean return {middle} over {len(returns)} episodes (from {low} to {high})")
+        line = f"Mean return {middle} over {len(returns)} episodes (from {low} to {high})"
+        line += "" if rate is None else f", success rate {rate:.0%}"
+    PlainConsole().print(line)
 
 
 def export(path: str, file: str, best: bool = False) -> None:
@@ -100,9 +125,9 @@ def bench(named: str | None = None, **flags: Any) -> None:
     given |= {name: known[name].convert(flags.pop(name)) for name in names}
     flags["num_envs"] = list(map(known["num_envs"].convert, flags.get("num_envs", ())))
 
-    from modularl_td3.bench.sweep import sweep
+    from modularl_td3.bench.sweep import sweep as measure
 
-    sweep(Task(**given), **flags)
+    measure(Task(**given), **flags)
 
 
 def _policy_file(path: str, best: bool) -> Path:
@@ -112,5 +137,15 @@ def _policy_file(path: str, best: bool) -> Path:
     return folder.best_policy if best else folder.policy
 
 
-def _say_where(path: Path) -> None:
-    console.print(f"The policy, metrics and checkpoints are in {path}")
+def _read_config(config: str | None) -> tuple[dict[str, Any], str | None]:
+    """Return the file's settings and its `out`."""
+    from_file = {} if config is None else read_settings(config)
+    out = from_file.pop("out", None)
+    if not isinstance(out, str | None):
+        raise InputError(f"out is {out!r}, but must be a folder's name in quotes.")
+    return from_file, out
+
+
+def _say_where(path: Path, quiet: bool) -> None:
+    if not quiet:
+        console.print(f"The policy, metrics and checkpoints are in {path}")

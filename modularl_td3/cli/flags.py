@@ -1,7 +1,8 @@
-"""The flags of `train`, which are made from the recipes' settings."""
+"""The flags of `train` and `sweep`, which are made from the recipes' settings."""
 
 import argparse
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -16,18 +17,19 @@ from modularl_td3.settings.values import Setting
 METAVARS = {int: "N", float: "X", str: "NAME"}
 
 
-def add_settings(parser: argparse.ArgumentParser, named: Any) -> None:
-    """The help shows the named recipe's flags. The others' pass, to be refused with a reason."""
+def add_settings(parser: argparse.ArgumentParser, named: Any, helps: Mapping[str, str]) -> None:
+    """The help shows the named recipe's flags. The others' pass, to be refused with a reason.
+
+    `helps` replaces the texts of some settings.
+    """
     recipe, kind = find_recipe(named)
     shown = settings_of(kind)
-    parser.usage = "%(prog)s ENV [--recipe R] [--out DIR] [--config FILE] [--SETTING VALUE ...]"
     parser.epilog = (
         f"These are the settings of {recipe}, with its defaults in square brackets; a task's "
         "preset may change them. Add --recipe R to see another recipe's."
     )
     parser.add_argument("env", nargs="?", metavar="ENV", help=shown["env"].rule.help)
     parser.add_argument("--recipe", metavar="R", help=f"{', '.join(RECIPES)} or module:Name [td3]")
-    parser.add_argument("--out", metavar="DIR", help="the run's folder (a new one under runs/)")
     parser.add_argument("--config", metavar="FILE", help="settings in TOML, which flags override")
 
     everything = {name: s for other in RECIPES.values() for name, s in settings_of(other).items()}
@@ -36,8 +38,37 @@ def add_settings(parser: argparse.ArgumentParser, named: Any) -> None:
     for name, setting in (everything | shown).items():
         if name not in ("env", "recipe"):
             group = sections[setting.section] if name in shown else parser
-            text = _help(setting) if name in shown else argparse.SUPPRESS
+            text = helps.get(name, _help(setting)) if name in shown else argparse.SUPPRESS
             group.add_argument(f"--{name.replace('_', '-')}", help=text, **_reading(setting))
+
+
+def add_sweep_flags(parser: argparse.ArgumentParser, named: Any) -> None:
+    parser.usage = "%(prog)s ENV --seeds N ... [--grid NAME=A,B ...] [--SETTING VALUE ...]"
+    parser.add_argument(
+        "--seeds",
+        nargs="+",
+        action=_ReadNumbers,
+        required=True,
+        metavar="N",
+        help="each is run with every combination of the grid's values",
+    )
+    parser.add_argument(
+        "--grid",
+        nargs="+",
+        action=_ReadGrid,
+        metavar="NAME=A,B",
+        help="such as tau=0.005,0.02 env_kwargs.g=8,12 'hidden_sizes=[64,64],[256,256]'",
+    )
+    parser.add_argument("--jobs", type=number, metavar="N", help="runs at once [as many as fit]")
+    parser.add_argument("--out", metavar="DIR", help="the sweep's folder [runs/ENV-sweep]")
+    on_ray = "make the runs Ray tasks: HOST:PORT, or local"
+    add_settings(parser, named, {"seed": argparse.SUPPRESS, "ray_address": on_ray})
+
+
+def add_env_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--env", metavar="ENV", help="another one, without the run's env_kwargs")
+    table = _reading(settings_of(OffPolicyRecipe)["env_kwargs"])
+    parser.add_argument("--env-kwargs", help="such as g=12, laid over the run's", **table)
 
 
 def add_bench_flags(parser: argparse.ArgumentParser) -> None:
@@ -106,20 +137,50 @@ class _ReadNumbers(_ReadNames):
 class _ReadTable(argparse.Action):
     """A value is a Python literal, true, false, inf or else text. The flag may be repeated."""
 
+    example, names = "g=9.81", r"[^\W\d]\w*"
+
     def __call__(self, parser: Any, namespace: Any, values: Any, option: Any = None) -> None:
         table = getattr(namespace, self.dest, {})
         for word in values:
             name, equals, text = word.partition("=")
-            if not (equals and name.isidentifier()):
+            if not (equals and re.fullmatch(self.names, name)):
                 _refuse_swallowed_env(parser, option, values)
-                parser.error(f"{option} takes words such as g=9.81, but got {word}")
-            if name in table:
+                parser.error(f"{option} takes words such as {self.example}, but got {word}")
+            if (name := name.replace("-", "_")) in table:
                 parser.error(f"{option} gives {name} twice")
-            if re.match(r"[\w.+-]*,\s*\w+=", text):
+            if re.match(r"[\w.+-]*(,[\w.+-]*)*,\s*[\w.]+=", text):
                 parser.error(f"{option} takes a word for each name, so split {word} with a space")
-            words = {"true": True, "false": False, "inf": float("inf"), "-inf": float("-inf")}
-            table[name] = words.get(text, literal(text))
+            table[name] = self.read(text)
         setattr(namespace, self.dest, table)
+
+    def read(self, text: str) -> Any:
+        return _value(text)
+
+
+class _ReadGrid(_ReadTable):
+    """Commas part the values, except inside brackets and quotes."""
+
+    example, names = "tau=0.005,0.02", r"[^\W\d][\w-]*(\.\w+)?"
+
+    def read(self, text: str) -> list[Any]:
+        parts, depth = [""], 0
+        for piece in re.findall(r"""'[^']*'|"[^"]*"|.""", text, re.DOTALL):
+            depth += (piece in "([{") - (piece in ")]}")
+            if piece == "," and not depth:
+                parts.append("")
+            else:
+                parts[-1] += piece
+        return [self._item(part.strip()) for part in parts if part.strip()]
+
+    def _item(self, text: str) -> Any:
+        value = _value(text)
+        is_list_of_names = value == text and text[0] + text[-1] == "[]"
+        return self.read(text[1:-1]) if is_list_of_names else value
+
+
+def _value(text: str) -> Any:
+    words = {"true": True, "false": False, "inf": float("inf"), "-inf": float("-inf")}
+    return words.get(text, literal(text))
 
 
 def _refuse_swallowed_env(parser: Any, option: str, words: list[str]) -> None:

@@ -6,7 +6,14 @@ from collections.abc import Sequence
 from importlib import metadata
 from typing import Any, NoReturn
 
-from modularl_td3.cli.flags import add_bench_flags, add_settings, number
+from modularl_td3.cli.flags import (
+    add_bench_flags,
+    add_env_flags,
+    add_settings,
+    add_sweep_flags,
+    number,
+)
+from modularl_td3.console import PlainConsole
 from modularl_td3.errors import InputError, suggest
 from modularl_td3.internals.argparse import accept_negative_numbers, flags_of
 from modularl_td3.recipes.base import Recipe
@@ -17,6 +24,9 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **options)
         accept_negative_numbers(self)
+
+    def print_help(self, file: Any = None) -> None:
+        PlainConsole().print(self.format_help(), end="")
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See `{self.prog} --help`.")
@@ -35,18 +45,29 @@ def parse(argv: Sequence[str]) -> dict[str, Any]:
         commands[function].set_defaults(command=function)
         return commands[function]
 
+    recipe = _named_recipe(argv) if argv[:1] in (["train"], ["sweep"]) else Recipe.recipe
     train = command("train", "train", "Train a policy into a new run folder.")
-    add_settings(train, _named_recipe(argv) if argv[:1] == ["train"] else Recipe.recipe)
+    train.usage = "%(prog)s ENV [--recipe R] [--out DIR] [--config FILE] [--SETTING VALUE ...]"
+    train.add_argument("--out", metavar="DIR", help="the run's folder (a new one under runs/)")
+    add_settings(train, recipe, {})
+
+    add_sweep_flags(
+        command("sweep", "sweep", "Train many seeds and settings, or finish them."),
+        recipe,
+    )
 
     resume = command("resume", "resume", "Go on with a run as if it had never stopped.")
     resume.add_argument("path", metavar="DIR")
     resume.add_argument("--steps", type=number, metavar="N", help="a new total for the run")
     resume.add_argument("--checkpoint", type=number, metavar="STEP", help="instead of the latest")
     resume.add_argument("--device", help="instead of the run's: cpu, cuda or cuda:N")
+    resume.add_argument("--quiet", action="store_true", help="print nothing but warnings")
 
     score = command("eval", "evaluate", "Score a run's policy, without exploration.")
     score.add_argument("path", metavar="DIR")
+    add_env_flags(score)
     score.add_argument("--episodes", type=number, metavar="N", help="[the run's eval_episodes]")
+    score.add_argument("--num-envs", type=number, metavar="N", help="at once [as in training]")
     score.add_argument("--seed", type=number, metavar="N", help="fixes the episodes [0]")
     score.add_argument("--device", help="for an environment that is not Gymnasium's [cpu]")
     score.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
@@ -88,7 +109,7 @@ def parse(argv: Sequence[str]) -> dict[str, Any]:
 
 def _named_recipe(argv: Sequence[str]) -> Any:
     """The recipe decides which flags there are, so it is looked for first."""
-    parser = Parser(prog="modularl-td3 train", add_help=False)
+    parser = Parser(prog=f"modularl-td3 {argv[0]}", add_help=False)
     parser.add_argument("--recipe")
     parser.add_argument("--config")
     given = vars(parser.parse_known_args(argv)[0])

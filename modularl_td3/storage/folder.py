@@ -80,6 +80,14 @@ class RunFolder:
     def is_run(self) -> bool:
         return os.path.isfile(self.settings)  # noqa: PTH113  (Path's raises without permission)
 
+    def is_busy(self) -> bool:
+        """Whether another process is writing the run just now."""
+        if not (self.path / LOCK_NAME).exists():
+            return False
+        with writing(self.path), suppress(Timeout), self._lock:
+            return False
+        return True
+
     def __enter__(self) -> Self:
         if not self._lock.is_locked:
             self._acquire()

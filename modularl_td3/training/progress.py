@@ -102,12 +102,7 @@ class Progress:
 
     def _describe(self) -> str:
         parts = [f"{self._step:,}/{self.total_steps:,}", *describe_scores(self._latest)]
-        if rate := self._rate():
-            parts.append(f"{rate:,.{0 if rate >= 10 else 2}f} steps/s")
-            if self._step < self.total_steps:
-                seconds = math.ceil((self.total_steps - self._step) / rate)
-                parts.append(f"{timedelta(seconds=min(seconds, 10**10))} left")
-        return "  ".join(parts)
+        return "  ".join([*parts, *describe_pace(self._rate(), self.total_steps - self._step)])
 
     def _describe_info(self) -> str:
         parts = [
@@ -124,6 +119,14 @@ class Progress:
             return 0.0
         then, step = self._samples[0]
         return (self._step - step) / (self._updated_at - then) if self._updated_at > then else 0.0
+
+
+def describe_pace(rate: float, steps_left: int) -> list[str]:
+    if not rate:
+        return []
+    left = timedelta(seconds=min(math.ceil(steps_left / rate), 10**10))
+    speed = f"{rate:,.{0 if rate >= 10 else 2}f} steps/s"
+    return [speed, f"{left} left"] if steps_left > 0 else [speed]
 
 
 def describe_scores(row: Mapping[str, float]) -> list[str]:

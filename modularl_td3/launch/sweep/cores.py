@@ -1,0 +1,41 @@
+"""How many runs fit this machine at once."""
+
+import os
+import warnings
+from collections.abc import Sequence
+
+import psutil
+
+from modularl_td3.console import muted
+from modularl_td3.launch.resolve import complete
+from modularl_td3.recipes.base import Recipe
+
+
+def usable_cores() -> int:
+    physical = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else physical
+    return min(physical, allowed)
+
+
+def cores_of(recipe: Recipe) -> int:
+    """Those that the run takes when it is alone. With fewer threads it might round otherwise."""
+    limit = os.environ.get("OMP_NUM_THREADS", "")
+    threads = int(limit) if limit.isdecimal() and int(limit) else usable_cores()
+    with muted():
+        recipe = complete(recipe, num_envs=recipe.num_envs or 1, threads=threads)
+    return max(recipe.threads or 1, recipe.workers or 0)  # the learner waits for its workers
+
+
+def jobs_here(recipes: Sequence[Recipe], jobs: int | None) -> int:
+    """By default, as many as have cores of their own, and one on a GPU."""
+    cores, each = usable_cores(), max(map(cores_of, recipes))
+    if jobs is None:
+        return 1 if any(recipe.device != "cpu" for recipe in recipes) else max(1, cores // each)
+    jobs = min(jobs, len(recipes))
+    if min(jobs, each) > 1 and jobs * each > cores:
+        warnings.warn(
+            f"{jobs} runs of {each} threads or workers each will fight over {cores} cores. "
+            "Lower jobs, or set threads to 1.",
+            stacklevel=1,
+        )
+    return jobs
