@@ -244,7 +244,7 @@ class Architecture:
 
 
 def _stack_key(image: Entry) -> str:
-    return dotted(image.key).replace(".", "_") + "_frames"
+    return f"{dotted(image.key)}_frames".replace(".", "_")
 
 
 def _declared(env: EnvBase, name: str) -> Sequence[NestedKey]:

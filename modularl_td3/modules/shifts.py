@@ -57,11 +57,11 @@ class RandomShift:
 
 
 def _shifted(stacks: Tensor, reach: int) -> Tensor:
-    """[row, plane, height, width, colour]"""
-    moves = torch.randint(-reach, reach + 1, (2, len(stacks), 1), device=stacks.device)
-    for dim, move in zip((2, 3), moves, strict=True):
-        size = stacks.shape[dim]
-        index = (torch.arange(size, device=stacks.device) + move).clamp(0, size - 1)
-        shape = [len(stacks), *(size if other == dim else 1 for other in range(1, 5))]
-        stacks = stacks.gather(dim, index.reshape(shape).expand_as(stacks))
-    return stacks
+    """[row, plane, height, width, colour] -> [row, plane, height, width × colour]"""
+    rows, _, height, width, colours = stacks.shape
+    for dim in 2, 3:
+        first, last = (stacks.narrow(dim, place, 1) for place in (0, -1))
+        stacks = torch.cat([first] * reach + [stacks] + [last] * reach, dim)
+    crops = stacks.flatten(3).unfold(2, height, 1).unfold(3, width * colours, colours)
+    top, left = torch.randint(2 * reach + 1, (2, rows), device=stacks.device)
+    return crops[torch.arange(rows, device=stacks.device), :, top, left]

@@ -172,8 +172,10 @@ class Memories:
             for start in range(0, length, part):
                 some = {key: value[:, start : start + part] for key, value in steps.items()}
                 self._take(self._frames.number_steps(some))
-        if self._patience > 0:
-            self._wait_for_success(batch.numel())
+        if self.success is not None and self._patience > 0:
+            self._patience -= batch.numel()
+            if self._patience <= 0:
+                self.success.warn_if_empty()
 
     def due(self, start_step: int, end_step: int) -> list[tuple[TensorDictReplayBuffer, int]]:
         """Return the memories that earned updates over these steps, each with their number."""
@@ -266,9 +268,8 @@ class Memories:
         """Return how many steps back a stored row's oldest frame may lie."""
         depth = max(len(row[camera.image]) for camera in cameras.cameras)
         # A copy waits for its episode's end, and so do those that will overwrite it.
-        waits = (
-            self._nstep.n_steps + depth + (2 * self._hindsight.longest if self._hindsight else 0)
-        )
+        episodes = 2 * self._hindsight.longest if self._hindsight else 0
+        waits = self._nstep.n_steps + depth + episodes
         rows = max(capacity, self.recent.storage.max_size if self.recent is not None else 0)
         return rows + waits * cameras.num_envs + 3 * max(STEPS_AT_ONCE, cameras.num_envs)
 
@@ -284,19 +285,6 @@ class Memories:
             self.recent.append(rows)
         if self.success is not None:
             self.success.record(self._frames.with_images(steps) if self._frames else steps)
-
-    def _wait_for_success(self, steps: int) -> None:
-        self._patience -= steps
-        if self._patience <= 0 and self.success is not None and not len(self.success):
-            rule = "its reward is above 0"
-            if self.success.predicate is not positive_reward:
-                rule = "success_predicate says so"
-            warnings.warn(
-                "The success memory is still empty, so its updates are skipped. A step counts as "
-                f"a success if {rule}. Give a success_predicate that fits this task, such as "
-                "reward == 0 for rewards of -1 and 0.",
-                stacklevel=1,
-            )
 
 
 def main_rows(capacity: int, hindsight: Hindsight | None) -> int:
