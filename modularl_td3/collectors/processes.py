@@ -6,12 +6,13 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from multiprocessing import connection, resource_tracker
+from multiprocessing import connection
 
 import psutil
 import torch
 from torchrl.collectors import MultiSyncCollector
 
+from modularl_td3.collectors.children import fate, signals_held_back
 from modularl_td3.collectors.pool import WorkerPool
 from modularl_td3.collectors.serving import Worker
 from modularl_td3.collectors.variables import with_variables
@@ -29,7 +30,7 @@ class WorkerCollector(WorkerPool):
         exit_if_imported_by_worker()
         one_thread = with_variables(OMP_NUM_THREADS="1")
         try:
-            with one_thread, _thread_count_kept(), _sigint_held_back():
+            with one_thread, _thread_count_kept(), signals_held_back(signal.SIGINT):
                 self._torchrl = MultiSyncCollector(
                     [make_env] * self.workers,  # unused: a Worker builds what its Job says
                     collector_class=Worker,
@@ -63,7 +64,7 @@ class WorkerCollector(WorkerPool):
             processes[index].join()
         first = min(dead, key=lambda index: processes[index].exitcode == -signal.SIGTERM)
         process = processes[first]
-        return f"worker {first} (process {process.pid}) {_fate(process.exitcode)}."
+        return f"worker {first} (process {process.pid}) {fate(process.exitcode)}."
 
     def _stop(self) -> None:
         with _thread_count_kept():
@@ -103,20 +104,6 @@ def _exit_with_parent() -> None:
 
 
 @contextmanager
-def _sigint_held_back() -> Iterator[None]:
-    """Children inherit the mask, which shields them from Ctrl-C while they import."""
-    if not hasattr(signal, "pthread_sigmask"):  # Windows
-        yield
-        return
-    resource_tracker.ensure_running()  # its start would lift the mask
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-@contextmanager
 def _thread_count_kept() -> Iterator[None]:
     """TorchRL takes a thread from the learner per worker, but here they never run at once."""
     threads = torch.get_num_threads()
@@ -124,11 +111,3 @@ def _thread_count_kept() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
-
-
-def _fate(exit_code: int) -> str:
-    if -exit_code == getattr(signal, "SIGKILL", None):
-        return "was killed, perhaps because the machine ran out of memory"
-    if exit_code < 0:
-        return f"died of signal {-exit_code} ({signal.strsignal(-exit_code)})"
-    return f"exited with code {exit_code}"
