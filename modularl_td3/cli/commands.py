@@ -60,7 +60,7 @@ def evaluate(
     as_json: bool = False,
     video: str | None = None,
 ) -> None:
-    saved, source = read_settings(RunFolder.open(path).settings), _policy_file(path, best)
+    saved, source = _settings_and_policy(path, best)
 
     def stored(name: str) -> Any:
         """Only those asked for, so that a recipe, critic or loss need not be importable."""
@@ -69,7 +69,7 @@ def evaluate(
     if env is None:
         env, env_kwargs = stored("env"), (stored("env_kwargs") or {}) | (env_kwargs or {})
     if env is None:
-        raise InputError(f"{path} was trained without an environment. Name one with --env.")
+        raise InputError(f"{path} names no environment to evaluate on. Give one with --env.")
     as_in_training = max(
         stored("num_envs") or 1, stored("eval_episodes") * bool(stored("eval_every"))
     )
@@ -80,7 +80,7 @@ def evaluate(
     from modularl_td3.training.progress import format_return
 
     result = score(
-        load_policy(source, actor=saved_actor(saved, source)),
+        load_policy(source, actor=saved_actor(saved, source) if saved else None),
         bind_env(env, env_kwargs),
         episodes=stored("eval_episodes") if episodes is None else episodes,
         device=device,
@@ -100,11 +100,11 @@ def evaluate(
 
 
 def export(path: str, file: str, best: bool = False) -> None:
-    saved, source = read_settings(RunFolder.open(path).settings), _policy_file(path, best)
+    saved, source = _settings_and_policy(path, best)
 
     from modularl_td3.policies import export as exporter
 
-    exporter.export(source, file, actor=saved_actor(saved, source))
+    exporter.export(source, file, actor=saved_actor(saved, source) if saved else None)
     console.print(f"Wrote {file}")
 
 
@@ -130,11 +130,16 @@ def bench(named: str | None = None, **flags: Any) -> None:
     measure(Task(**given), **flags)
 
 
-def _policy_file(path: str, best: bool) -> Path:
+def _settings_and_policy(path: str, best: bool) -> tuple[dict[str, Any], Path]:
+    """A lone policy file, ours or Stable-Baselines3's, comes without settings."""
+    if (file := Path(path).expanduser()).is_file():
+        if best:
+            raise InputError(f"{path} is one policy, and no run's folder. Drop --best.")
+        return {}, file
     folder = RunFolder.open(path)
     if best and not folder.best_policy.exists():
         raise InputError(f"{path} has no best policy, as it was never evaluated. Drop --best.")
-    return folder.best_policy if best else folder.policy
+    return read_settings(folder.settings), folder.best_policy if best else folder.policy
 
 
 def _read_config(config: str | None) -> tuple[dict[str, Any], str | None]:

@@ -19,6 +19,8 @@ from modularl_td3.internals.argparse import accept_negative_numbers, flags_of
 from modularl_td3.recipes.base import Recipe
 from modularl_td3.storage.settings_file import read_settings
 
+POLICY = "a run's folder, a policy file, or Stable-Baselines3's model.zip"
+
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
@@ -64,7 +66,7 @@ def parse(argv: Sequence[str]) -> dict[str, Any]:
     resume.add_argument("--quiet", action="store_true", help="print nothing but warnings")
 
     score = command("eval", "evaluate", "Score a run's policy, without exploration.")
-    score.add_argument("path", metavar="DIR")
+    score.add_argument("path", metavar="DIR", help=POLICY)
     add_env_flags(score)
     score.add_argument("--episodes", type=number, metavar="N", help="[the run's eval_episodes]")
     score.add_argument("--num-envs", type=number, metavar="N", help="at once [as in training]")
@@ -74,7 +76,7 @@ def parse(argv: Sequence[str]) -> dict[str, Any]:
     score.add_argument("--video", metavar="FILE", help="record the first episode: .mp4 or .gif")
 
     export = command("export", "export", "Write a run's policy as one self-contained file.")
-    export.add_argument("path", metavar="DIR")
+    export.add_argument("path", metavar="DIR", help=POLICY)
     export.add_argument("file", metavar="FILE", help="ends in .pt2 or .onnx")
     for reader in score, export:
         reader.add_argument("--best", action="store_true", help="take the best-scoring policy")

@@ -34,6 +34,7 @@ def command(tmp_path, monkeypatch, capsys):
     "line",
     [
         *("--help", "train --help", "train X --gamma 2", "eval nowhere"),
+        "sweep X --seeds 0 --grid gamma=2",
         *(f"train --recipe {LIGHT} --help", f"train X --recipe {LIGHT} --weight 2"),
     ],
 )
@@ -84,6 +85,7 @@ def test_train_resume_eval_export_and_report(command, tmp_path):
     assert len(scores["returns"]) == 3
     assert scores["mean_return"] == pytest.approx(sum(scores["returns"]) / 3)
 
+    command(f"export {run}/policy.td3 lone.pt2")
     command(f"export {run} policy.pt2")
     observation = torch.randn(5, 3)
     expected = load_policy(run)(TensorDict(observation=observation, batch_size=[5]))["action"]

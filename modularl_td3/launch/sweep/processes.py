@@ -1,5 +1,6 @@
 """Runs jobs on this machine. Each gets a new process, so that no run leaves a trace in another."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -96,6 +97,7 @@ class _Pipe:
 def _serve(
     job: Job, pipe: connection.Connection, environment: dict[str, str], start_method: str | None
 ) -> None:
+    gc.freeze()  # or the collector would copy the server's pages as it walks through them
     # The server's environment is that of the first sweep, with what its imports added.
     os.environ.update(environment)
     multiprocessing.set_start_method(start_method or "spawn", force=True)
