@@ -56,8 +56,8 @@ def read_sb3(path: str | Path) -> SB3Model:
         with zipfile.ZipFile(path) as archive:
             if not {"data", "policy.pth"} <= set(archive.namelist()):
                 raise InputError(
-                    f"{path} is no model of Stable-Baselines3, or was cut short: it lacks 'data' or "
-                    "'policy.pth'. Use a whole copy of what model.save wrote, or a run folder."
+                    f"{path} is no model of Stable-Baselines3, or was cut short: it lacks 'data' "
+                    "or 'policy.pth'. Use a whole copy of what model.save wrote, or a run folder."
                 )
             data = json.loads(archive.read("data"))
             _require_td3(data)

@@ -119,7 +119,7 @@ def numbers(table: pd.DataFrame, column: str) -> np.ndarray:
     except ValueError:
         first = next(row for row, cell in enumerate(text) if not _is_number(cell))
         raise InputError(
-            f"{_cell(table, column, first)}, which is not a plain number. "
+            f"{_cell(table, column, first)}, which is not a plain number such as -1234.5. "
             "Correct the cell, or remove the row if it holds no data."
         ) from None
 

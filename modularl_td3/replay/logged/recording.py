@@ -77,15 +77,20 @@ class Recording:
 class Growing:
     """An array that is read in parts. It grows in place, where joining them would need it twice."""
 
-    def __init__(self) -> None:
-        self._bytes = bytearray()
+    def __init__(self, expected_rows: int = 0) -> None:
+        self._expected_rows, self._rows = expected_rows, 0
 
     def append(self, part: np.ndarray) -> None:
-        self._dtype, self._shape = part.dtype, part.shape[1:]
-        self._bytes.extend(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
+        if not self._rows:
+            self._array = np.empty((self._expected_rows, *part.shape[1:]), part.dtype)
+        start, self._rows = self._rows, self._rows + len(part)
+        if self._rows > len(self._array):
+            self._array.resize((self._rows + start // 8, *part.shape[1:]), refcheck=False)
+        self._array[start : self._rows] = part
 
     def array(self) -> np.ndarray:
-        return np.frombuffer(self._bytes, self._dtype).reshape(-1, *self._shape)
+        """Call it only after the last `append`, which may move the array."""
+        return self._array[: self._rows]
 
 
 def stored_type(role: str, dtype: np.dtype) -> np.dtype:

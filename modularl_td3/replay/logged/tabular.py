@@ -2,9 +2,9 @@
 
 import itertools
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,62 +12,83 @@ import pandas as pd
 from modularl_td3.errors import InputError, import_extra
 from modularl_td3.replay.logged.recording import Field, Growing, Recording
 from modularl_td3.replay.logged.roles import Names, Slot, assign, wanted_names
-from modularl_td3.storage.tables import PART_ROWS, find_columns, numbers, read_parts
+from modularl_td3.storage.tables import find_columns, numbers, read_parts
+
+PARQUET_ROWS = 1 << 16
+EPISODE = ("episode",)
 
 
 def read_csv(path: Path, given: Names) -> Recording:
-    return _gather(path, given, read_parts(path, wanted_names(given)), counting="")
+    parts = read_parts(path, wanted_names(given))
+    first, rows = next(parts), Growing()
+
+    def numbered() -> Iterator[pd.DataFrame]:
+        for part in itertools.chain([first], parts):
+            rows.append(part.index.to_numpy())
+            yield part
+
+    fields = _gather(path, _assign(path, given, first), numbered())
+    return Recording(str(path), fields, lambda row: f"{path}, row {rows.array()[row]}")
 
 
 def read_parquet(path: Path, given: Names) -> Recording:
-    return _gather(path, given, _parquet_parts(path), counting=" (counting from 0)")
-
-
-def _parquet_parts(path: Path) -> Iterator[pd.DataFrame]:
-    """`pandas.read_parquet` would hold the whole table twice."""
+    """Read the named columns a few at a time. `pandas.read_parquet` needs 3 times their size."""
     parquet = import_extra("pyarrow.parquet", extra="data", purpose=f"reading {path.name}")
     from pyarrow import ArrowException
 
+    def framed(columns: Any, start: int = 0) -> pd.DataFrame:
+        # Without pandas's metadata, an index is a column like any other.
+        part = columns.to_pandas(ignore_metadata=True, split_blocks=True, use_threads=False)
+        part.index += start
+        part.attrs = {"path": str(path)}
+        return part
+
+    def parts(names: list[str]) -> Iterator[pd.DataFrame]:
+        start = 0
+        for batch in file.iter_batches(PARQUET_ROWS, columns=names, use_threads=False):
+            yield framed(batch, start)
+            start += len(batch)
+
+    fields: dict[Slot, Field] = {}
     try:
         with parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 16) as file:
-            batches = file.iter_batches(PART_ROWS, use_threads=False)
-            start = 0
-            for batch in batches if file.metadata.num_rows else [file.read()]:
-                part = batch.to_pandas(ignore_metadata=True)  # an index stays a column
-                part.index += start
-                part.attrs = {"path": str(path)}
-                start += len(part)
-                yield part
+            header = framed(file.schema_arrow.empty_table())
+            for slot, names in _assign(path, given, header).items():
+                fields |= _gather(path, {slot: names}, parts(names), file.metadata.num_rows)
     except (OSError, ArrowException) as error:
         raise InputError(
             f"{path} cannot be read as Parquet ({error}). Use a whole copy of the file."
         ) from error
+    return Recording(str(path), fields, lambda row: f"{path}, row {row} (counting from 0)")
 
 
-def _gather(path: Path, given: Names, parts: Iterator[pd.DataFrame], counting: str) -> Recording:
-    first = next(parts)
-    found = assign(given, lambda name: _in_order(find_columns(first, name)), list(first), path)
-    episode_columns = found.pop(("episode",), [])
-    grown: dict[Slot, Growing] = defaultdict(Growing)
-    rows, episodes, labels = Growing(), [], {}
-    for part in itertools.chain([first], parts):
+def _assign(path: Path, given: Names, table: pd.DataFrame) -> Names:
+    return assign(given, lambda name: _in_order(find_columns(table, name)), list(table), path)
+
+
+def _gather(
+    path: Path, found: Names, parts: Iterator[pd.DataFrame], rows: int = 0
+) -> dict[Slot, Field]:
+    grown = {slot: Growing(rows) for slot in found if slot != EPISODE}
+    episodes, labels = [], {}
+    for part in parts:
         if part.empty:
             continue
-        rows.append(part.index.to_numpy())
-        episodes.append(pd.DataFrame({name: _stripped(part[name]) for name in episode_columns}))
-        for slot, names in found.items():
-            values, names = _values(slot[0], part, names)
+        episodes.append(
+            pd.DataFrame({name: _stripped(part[name]) for name in found.get(EPISODE, ())})
+        )
+        for slot, array in grown.items():
+            values, names = _values(slot[0], part, found[slot])
             if labels.setdefault(slot, names) != names:
                 raise _uneven(path, part.index[0], found[slot][0])
-            grown[slot].append(values)
-    if not grown:
+            array.append(values)
+    if not episodes:
         raise InputError(f"{path} has a header but no rows. Check the log.")
-    fields = {slot: Field(grown[slot].array(), labels[slot]) for slot in found}
-    if episode_columns:
-        ids = pd.concat(episodes).groupby(episode_columns, sort=False).ngroup()  # NaN for a blank
-        fields["episode",] = Field(ids.to_numpy(), [" and ".join(episode_columns)])
-    numbered = rows.array()
-    return Recording(str(path), fields, lambda row: f"{path}, row {numbered[row]}{counting}")
+    fields = {slot: Field(array.array(), labels[slot]) for slot, array in grown.items()}
+    if EPISODE in found:
+        ids = pd.concat(episodes).groupby(found[EPISODE], sort=False).ngroup()  # NaN for a blank
+        fields[EPISODE] = Field(ids.to_numpy(), [" and ".join(found[EPISODE])])
+    return fields
 
 
 def _stripped(cells: pd.Series) -> pd.Series:
@@ -94,6 +115,8 @@ def _values(role: str, part: pd.DataFrame, names: list[str]) -> tuple[np.ndarray
 
 def _column(role: str, part: pd.DataFrame, name: str) -> np.ndarray:
     cells = part[name]
+    if isinstance(cells.dtype, np.dtype) and cells.dtype.kind in "biuf":
+        return cells.to_numpy()
     if role == "step" and cells.dtype.kind in "mM":
         since = cells if cells.dtype.kind == "m" else cells - pd.Timestamp(0, tz=cells.dt.tz)
         return since.dt.total_seconds().to_numpy()

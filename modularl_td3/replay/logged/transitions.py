@@ -51,16 +51,13 @@ def to_transitions(recording: Recording, ends: Ends) -> TensorDict:
         # unless it is terminal, when no value of the next observation is needed.
         goes_on = ~ends.last | np.append(ends.final[1:], False)
         kept = goes_on | terminated
-        rows = np.flatnonzero(kept)
-        if not len(rows):
+        if not kept.any():
             raise InputError(
                 f"every episode of {recording.source} has one row and no next observation. "
                 "Check what marks the episodes, or name the columns of the next observation."
             )
-        following = {
-            ("next", *keys): arrays[keys].take(rows + goes_on[rows], 0) for keys in observed
-        }
-        arrays = {keys: _keep(values, rows) for keys, values in arrays.items()} | following
+        following = {("next", *keys): _following(arrays[keys], kept, goes_on) for keys in observed}
+        arrays = {keys: _pack(each, kept, into=each) for keys, each in arrays.items()} | following
         done, terminated = (done | np.append(~kept[1:], True))[kept], terminated[kept]
     flags: dict[Slot, np.ndarray] = {
         ("is_init",): np.append(True, done[:-1]),
@@ -75,10 +72,24 @@ def to_transitions(recording: Recording, ends: Ends) -> TensorDict:
     return TensorDict(tensors, batch_size=[len(done)])
 
 
-def _keep(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """`values[rows]` in place, for rising rows."""
-    kept = values[: len(rows)]
-    if rows[-1] >= len(rows):
-        for block in blocks(kept):
-            kept[block] = values.take(rows[block], axis=0)
-    return kept
+def _following(values: np.ndarray, kept: np.ndarray, goes_on: np.ndarray) -> np.ndarray:
+    """For each kept row, the following one if its episode goes on, and else itself."""
+    following = np.empty((np.count_nonzero(kept), *values.shape[1:]), values.dtype)
+    _pack(values, np.append(False, kept[:-1]), into=following)
+    following[np.flatnonzero(~goes_on[kept])] = values[np.flatnonzero(kept & ~goes_on)]
+    return following
+
+
+def _pack(values: np.ndarray, chosen: np.ndarray, *, into: np.ndarray) -> np.ndarray:
+    """Write `values[chosen]` at the start of `into`, which may be `values` itself."""
+    source, target, filled = _rows(values), _rows(into), 0
+    for block in blocks(values):
+        rows = source[block][chosen[block]]
+        target[filled : filled + len(rows)] = rows
+        filled += len(rows)
+    return into[:filled]
+
+
+def _rows(values: np.ndarray) -> np.ndarray:
+    """View each row as one item, so that a mask copies whole runs of rows at once."""
+    return values.reshape(len(values), -1).view(f"V{values[0].nbytes}")[:, 0]

@@ -35,8 +35,8 @@ RIGHT = [
 
 @pytest.fixture(autouse=True)
 def short_parts(monkeypatch):
-    for module in (tables, tabular):
-        monkeypatch.setattr(module, "PART_ROWS", 3)
+    monkeypatch.setattr(tables, "PART_ROWS", 3)
+    monkeypatch.setattr(tabular, "PARQUET_ROWS", 3)
 
 
 @pytest.fixture
