@@ -3,12 +3,25 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 import modularl_td3
 from modularl_td3.storage.folder import RunFolder
+from modularl_td3.storage.metrics_file import read_metrics
+
+Curve = dict[int, float]  # the mean return of an evaluation, by step
+
+
+def read_curve(path: Path) -> Curve:
+    file = RunFolder(path).metrics
+    if not file.exists():
+        return {}
+    metrics = read_metrics(file)
+    rows = zip(metrics["step"], metrics["eval_return"], strict=True)
+    return {int(step): float(score) for step, score in rows if np.isfinite(score)}
 
 
 def train_until(steps: int, path: Path, env: str, **settings: Any) -> Any:

@@ -13,12 +13,10 @@ import tyro
 from matplotlib.figure import Figure
 
 from benchmarks import RESULTS
-from benchmarks.learning import curve_panels, legend_below, train_until
+from benchmarks.learning import Curve, curve_panels, legend_below, read_curve, train_until
 from modularl_td3.bench.harness import Report, number
 from modularl_td3.console import console
 from modularl_td3.errors import InputError
-from modularl_td3.storage.folder import RunFolder
-from modularl_td3.storage.metrics_file import read_metrics
 
 SETTINGS = {
     "recipe": "td3",
@@ -47,17 +45,6 @@ TASKS = {
     "Reacher": Task(50_000, 1000, -4.7, 0.5),
     "HalfCheetah": Task(100_000, 10_000, 5514, 554),
 }
-
-Curve = dict[int, float]  # the mean return of an evaluation, by step
-
-
-def read_curve(path: Path) -> Curve:
-    file = RunFolder(path).metrics
-    if not file.exists():
-        return {}
-    metrics = read_metrics(file)
-    rows = zip(metrics["step"], metrics["eval_return"], strict=True)
-    return {int(step): float(score) for step, score in rows if np.isfinite(score)}
 
 
 def finish_run(runs: Path, name: str, seed: int, **options: object) -> None:
