@@ -49,4 +49,4 @@ def legend_below(figure: Figure) -> None:
         for panel in figure.axes
         for handle, label in zip(*panel.get_legend_handles_labels(), strict=True)
     }
-    figure.legend(entries.values(), entries, loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(entries.values(), entries, loc="outside lower center", ncols=4, frameon=False)

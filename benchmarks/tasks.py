@@ -24,7 +24,7 @@ TASKS = {
     "finger-spin": Task("shimmy:dm_control/finger-spin-v0"),
     "motor-current": Task("benchmarks.tasks:motor_current()"),
 }
-# TD3's returns after 1,000,000 steps, on the v4 tasks (Fujimoto et al., 2023, table 2).
+# TD3's returns after 1,000,000 steps, from its published results on the v4 tasks.
 SCORE_OF_ONE = {"HalfCheetah": 10_574, "Hopper": 3226, "Walker2d": 3946, "Ant": 3942}
 
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from modularl_td3.errors import RunError as RunError
     from modularl_td3.launch.runs import resume as resume
     from modularl_td3.launch.runs import train as train
+    from modularl_td3.launch.sweep.api import sweep as sweep
     from modularl_td3.learners.dqn import DQNLearner as DQNLearner
     from modularl_td3.learners.keepers import AveragedPolicy as AveragedPolicy
     from modularl_td3.learners.keepers import PolicyCheckpoints as PolicyCheckpoints
@@ -136,6 +137,7 @@ _HOMES = {
     "resume": "launch.runs",
     "setting": "settings.declaration",
     "share_encoders": "modules.images",
+    "sweep": "launch.sweep.api",
     "train": "launch.runs",
 }
 __all__ = list(_HOMES)

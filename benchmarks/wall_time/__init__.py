@@ -1,0 +1,1 @@
+"""Return against wall time, for our recipes and SBX's."""
