@@ -59,7 +59,7 @@ def report(
     score = "last value" if last == 1 else f"mean of the last {last} values"
     notes = [
         f"IQM: interquartile mean over n seeds of each one's {score}, "
-        "with its percentile bootstrap interval.",
+        f"with its percentile bootstrap interval.{' Lower is better.' if lowest else ''}",
         *caveats(runs, groups, metric),
     ]
     if rows:

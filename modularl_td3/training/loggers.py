@@ -2,8 +2,7 @@
 
 import importlib.util
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
-from types import SimpleNamespace
+from contextlib import closing, contextmanager
 from typing import SupportsFloat
 
 from torchrl.record.loggers import CSVLogger, Logger, MLFlowLogger, TensorboardLogger
@@ -46,15 +45,6 @@ def logging_to(logger: str | Logger | None, folder: RunFolder) -> Iterator[Logge
             local = kind(logger, log_dir=str(folder.path.absolute()))
         with closing(local):
             yield local
-
-
-def make_logger(logger: str | Logger | None, folder: RunFolder) -> Logger | None:
-    """`logging_to`, for a caller that calls `close()` on a logger that was made here."""
-    if not isinstance(logger, str):
-        return logger
-    stack = ExitStack()
-    opened = stack.enter_context(logging_to(logger, folder))
-    return SimpleNamespace(log_scalar=opened.log_scalar, close=stack.close)
 
 
 def log_row(logger: Logger | None, row: Mapping[str, SupportsFloat | None]) -> None:
