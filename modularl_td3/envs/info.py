@@ -28,8 +28,8 @@ def scalars_of(info: Mapping[Any, Any], prefix: str = "") -> dict[str, float]:
     """
     scalars = {}
     for key, value in info.items():
-        if not isinstance(value, float) and getattr(value, "shape", None) in ((), (1,)):
-            value = value.item()
+        if not isinstance(value, float) and hasattr(value, "item"):  # an array of any library
+            value = value.item() if getattr(value, "shape", None) in ((), (1,)) else None
         if isinstance(value, float | int):
             scalars[f"{prefix}{key}"] = float(value)
         elif isinstance(value, Mapping) and key not in FINAL_KEYS:
@@ -141,7 +141,7 @@ def _columns(value: Any, rows: int, name: str, reported: Any) -> Iterator[tuple[
 
 
 def _scalars_of_row(value: Any, name: str) -> dict[str, float]:
-    return scalars_of({name: value} if name else value)
+    return scalars_of({name: value} if name else value or {})
 
 
 def _where(rows: Any, chosen: Any, others: Any) -> Any:

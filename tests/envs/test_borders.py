@@ -297,6 +297,11 @@ def test_statistics_that_evaluation_would_lack_are_warned_of(source, name):
     assert found == ([name] if name else [])
 
 
+def test_a_run_gives_that_warning(tmp_path):
+    with pytest.warns(UserWarning, match="statistics of VecNormV2 are not saved"):
+        train(normalised, out=tmp_path, compile=False, steps=3, warmup_steps=2, eval_every=0)
+
+
 def test_an_async_env_that_would_invent_a_step_is_refused():
     three = [partial(Counter, 3)] * 2
     with pytest.raises(InputError, match=r"false step.*AutoresetMode\.DISABLED"):
@@ -327,6 +332,14 @@ def test_a_final_observation_that_is_the_next_first_one_is_named():
 
     with pytest.raises(InputError, match="the final observation is lost"):
         rows_of(lambda: Aliasing(AutoresetMode.SAME_STEP, "final_obs"))
+
+
+def test_an_observation_that_never_changes_may_be_its_own_final_one():
+    class Bandit(SelfResetting):
+        def step(self, actions):
+            return self.count, np.ones(2), [True] * 2, [False] * 2, {"final_obs": self.count}
+
+    assert rows_of(lambda: Bandit(None, None))["next", "terminated"].all()
 
 
 def test_a_final_observation_counts_whatever_mode_is_declared():

@@ -12,10 +12,11 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import vector
 from tensordict.nn import TensorDictModule
 
-from modularl_td3 import DeviceCollector, make_env
+from modularl_td3 import DeviceCollector, make_env, resume, train
 from modularl_td3.collectors.processes import WorkerCollector
 from modularl_td3.envs.gym.methods import env_method
 from modularl_td3.envs.info import MOST_NAMES, InfoMeans, columns_of, scalars_of
+from modularl_td3.storage.metrics_file import read_metrics
 from modularl_td3.training.evaluation import score
 from tests.envs.simulators import Counters
 from tests.envs.toys import Slider
@@ -42,6 +43,7 @@ class Reporter(gym.Env):
         ended = self.count == 3
         self.info.clear()
         self.info |= {"count": self.count, "arm": {"angle": np.float32(0.5)}, "mode": "up"}
+        self.info["space"] = self.action_space  # it has a shape, but is no array
         self.info |= {"goal": np.ones(3), self.key: np.bool_(ended == self.wins)}
         self.info |= {"bonus": 7.0} if ended else {}
         return np.float32([self.count]), 1.0, False, ended, self.info
@@ -167,3 +169,19 @@ def test_what_is_not_finite_is_left_out_and_names_are_bounded():
     with pytest.warns(UserWarning, match="Only the first 100 numbers"):
         means.add({f"step {step}": 1.0 for step in range(200)})
     assert len(means.take()) == MOST_NAMES - 1
+
+
+def test_a_run_logs_both_and_resumes_to_the_same_numbers(tmp_path):
+    pytest.importorskip("mujoco")
+    small = {"warmup_steps": 20, "hidden_sizes": [8], "batch_size": 4, "buffer_size": 99}
+    small |= {"compile": False, "frames_per_batch": 10, "log_every": 20, "eval_episodes": 2}
+    run = train(Reporter, out=tmp_path / "toy", steps=30, **small | {"log_every": 30})
+    logged = read_metrics(run.path / "metrics.csv")
+    assert [logged[name][-1] for name in ("info/count", "eval_success_rate")] == [2, 0.5]
+
+    whole = train("Hopper-v5", out=tmp_path / "whole", steps=40, eval_every=0, **small)
+    part = train("Hopper-v5", out=tmp_path / "part", steps=25, eval_every=0, **small)
+    resume(part.path, steps=40)
+    one, other = (read_metrics(run.path / "metrics.csv") for run in (whole, part))
+    assert one["step"].tolist() == [20, 40]
+    assert one["info/x_velocity"].tolist() == other["info/x_velocity"].tolist()

@@ -82,7 +82,8 @@ def _workplace(folder: Path) -> tempfile.TemporaryDirectory:
 def _claimed(folder: Path, keys: Iterable[str]) -> Iterator[None]:
     """Wait for whoever is building these, so that processes which start together share the work."""
     with ExitStack() as stack:
-        with suppress(OSError):  # a read-only cache, or a timeout: building twice does no harm
+        # A cache that is read-only or has no locks, or a timeout. Building twice does no harm.
+        with suppress(OSError, NotImplementedError):
             for path in sorted(folder / f"{key}.lock" for key in keys):
                 lock = FileLock(path, timeout=SECONDS_TO_WAIT)
                 lock.acquire()

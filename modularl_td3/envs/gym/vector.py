@@ -53,6 +53,7 @@ class GymnasiumVectorEnv(GymnasiumAdapter):
         self._declares_mode = mode is not None
         self._same_step = mode is None or AutoresetMode(mode) == AutoresetMode.SAME_STEP
         self._obeys_masks = isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
+        self._may_reset_unasked = env is inner and not self._obeys_masks  # whatever it declares
         self._untried = inner if isinstance(inner, AsyncVectorEnv) else None
         if isinstance(inner, SyncVectorEnv):
             inner.envs = [CheckedMember(one, copies=self._same_step) for one in inner.envs]
@@ -71,14 +72,18 @@ class GymnasiumVectorEnv(GymnasiumAdapter):
             for name, value in zip(("reward", "terminated", "truncated"), signals, strict=True)
         )
         ended = self.terminations | self.truncations
-        _copy_rows(self.observations, self._read(observations))
-        self._restarted.fill(False)
-        for row in ended.nonzero()[0]:
-            # A final observation shows that the row was reset, whatever mode is declared.
-            if (final := _final_observation(info, row)) is not None:
-                self._put_final(row, final, observations)
-            elif self._same_step:
-                raise self._no_final()
+        fresh, rows = self._read(observations), ended.nonzero()[0]
+        self._restarted[:] = ended if self._same_step else False
+        if self._same_step and len(rows):
+            _copy_rows(self._early, fresh, rows)
+            _copy_rows(self.observations, fresh, ~ended)
+            for row in rows:
+                self._put_final(row, _final_observation(info, row), observations)
+        else:
+            _copy_rows(self.observations, fresh)
+            for row in rows if self._may_reset_unasked else ():
+                if (final := _final_observation(info, row)) is not None:
+                    self._write(row, final)
         columns = columns_of(info, ended) if info else {}
         self.info_means.add_columns(columns)
         self._successes[:] = success_in(columns)
@@ -130,20 +135,16 @@ class GymnasiumVectorEnv(GymnasiumAdapter):
         }
 
     def _put_final(self, row: int, final: Any, observations: Any) -> None:
-        _copy_rows(self._early, self.observations, row)
-        self._write(row, final)
-        self._restarted[row] = True
-        same = [
-            leaf
-            for leaf in self._leaves
-            if np.array_equal(self._early[leaf.key][row], self.observations[leaf.key][row])
-        ]
-        if same:  # an episode may end where the next begins, so this is only a suspicion
-            self._try_member()
-        if len(same) == len(self._leaves) and all(
-            np.may_share_memory(leaf.pick(final), leaf.pick(observations)) for leaf in same
-        ):
-            raise overwritten(same[0].key)
+        if final is None:
+            raise self._no_final()
+        for leaf in self._leaves:
+            latest, first = self.observations[leaf.key][row], self._early[leaf.key][row]
+            was_there = np.array_equal(latest, first)
+            latest[...] = checked_leaf(leaf, final)
+            if np.array_equal(latest, first):  # an episode may well end where the next begins
+                self._try_member()
+                if not was_there and np.shares_memory(leaf.pick(final), leaf.pick(observations)):
+                    raise overwritten(leaf.key)
 
     def _no_final(self) -> InputError:
         fault = "resets within the step" if self._declares_mode else "declares no autoreset mode"
