@@ -160,7 +160,8 @@ def _training(case: Case, recipe: str) -> Workload:
     given = vars(case.task) | {"recipe": recipe, "warmup_steps": 0, "buffer_size": BUFFER_SIZE}
     given |= {"num_envs": case.num_envs, "backend": case.backend, "workers": case.workers}
     assembly = _until_closed.enter_context(assembled(resolve(given | {"eval_every": 0})))
-    frames = assembly.collector.frames_per_batch
+    frames = assembly.recipe.frames_per_batch
+    assert frames is not None
     steps = itertools.count(frames, frames)
 
     def advance() -> None:

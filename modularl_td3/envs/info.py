@@ -136,8 +136,8 @@ def _columns(value: Any, rows: int, name: str, reported: Any) -> Iterator[tuple[
     elif is_array or isinstance(value, float | int | np.generic):
         array = np.asarray(value)
         if array.dtype.kind in "biuf" and array.shape in ((), (rows,), (rows, 1)):
-            column = np.broadcast_to(array.reshape(-1).astype(np.float64), rows)
-            yield name, _where(reported, column, math.nan)
+            array = np.broadcast_to(array.reshape(-1).astype(np.float64), rows)
+            yield name, _where(reported, array, math.nan)
 
 
 def _scalars_of_row(value: Any, name: str) -> dict[str, float]:

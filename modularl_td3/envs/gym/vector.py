@@ -72,9 +72,9 @@ class GymnasiumVectorEnv(GymnasiumAdapter):
             for name, value in zip(("reward", "terminated", "truncated"), signals, strict=True)
         )
         ended = self.terminations | self.truncations
-        fresh, rows = self._read(observations), ended.nonzero()[0]
+        fresh, rows = self._read(observations), ended.nonzero()[0].tolist()
         self._restarted[:] = ended if self._same_step else False
-        if self._same_step and len(rows):
+        if self._same_step and rows:
             _copy_rows(self._early, fresh, rows)
             _copy_rows(self.observations, fresh, ~ended)
             for row in rows:
