@@ -112,7 +112,7 @@ class CameraFrames:
         return (numbers if place is None else numbers[place]).view(stacks.shape[:2])
 
     def get(self, numbers: Tensor) -> Tensor:
-        flat_numbers = numbers.flatten()
+        flat_numbers = numbers.flatten().to(self.device)
         frames = self._stepped.get(flat_numbers.clamp(min=1))
         spare = self._spare.get((-flat_numbers).clamp(min=1))
         kind = flat_numbers.view(-1, *[1] * (frames.ndim - 1))

@@ -113,9 +113,10 @@ class Hindsight:
             )
         return self._relabel(self._open.push(steps))
 
-    def drain(self) -> Columns:
-        """Do what `flush` does, and return columns."""
-        return self._relabel(self._open.drain())
+    def drain(self, device: torch.device | None = None) -> Columns:
+        """Do what `flush` does, and return columns. Steps that were loaded move to `device`."""
+        steps, last = self._open.drain()
+        return self._relabel(Episodes({k: value.to(device) for k, value in steps.items()}, last))
 
     def state_dict(self) -> dict[str, Any]:
         return self._open.state_dict()

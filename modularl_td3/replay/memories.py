@@ -195,7 +195,7 @@ class Memories:
         if self.success is not None:
             self.success.cut()
         if self._hindsight is not None:
-            self.main.append(self._hindsight.drain())
+            self.main.append(self._hindsight.drain(self.main.storage.device))
         if self._frames is not None:
             self._frames.cut()
 

@@ -5,12 +5,16 @@ import torch
 from tensordict import TensorDict
 
 from modularl_td3 import Architecture, HistoryWindow, InputError, UpdateSchedule
+from modularl_td3.columns import flat
 from modularl_td3.modules.entries import Entry
+from modularl_td3.modules.shifts import RandomShift
 from modularl_td3.replay import memories as module
-from modularl_td3.replay.frames import Camera
+from modularl_td3.replay.frames import Camera, Frames
+from modularl_td3.replay.frames import numbered as stored_row
 from modularl_td3.replay.hindsight import Hindsight
 from modularl_td3.replay.memories import Cameras, Memories, Recent, Success
 from modularl_td3.replay.time_outs import MemoriesWithoutTimeOuts
+from tests.device_check import StaysOnDevice
 
 IMAGE = ("eye", "rgb")
 EVERY_STEP = UpdateSchedule(1)
@@ -42,9 +46,9 @@ def stream(num_envs, length, depth, ending, seed=0, side=16):
     return window.add_next(torch.stack([window(step) for step in steps.unbind(1)], dim=1))
 
 
-def build(steps, *, numbered, kind=Memories, capacity=40, goals=0, **options):
+def build(steps, *, by_number, kind=Memories, capacity=40, goals=0, **options):
     camera = Camera(IMAGE, "eye_rgb_frames" if "eye_rgb_frames" in steps else None)
-    cameras = Cameras([camera], len(steps)) if numbered else None
+    cameras = Cameras([camera], len(steps)) if by_number else None
     if goals:
         n_steps = options.get("n_steps", 1)
         options["hindsight"] = Hindsight(
@@ -75,7 +79,7 @@ def assert_same_rows(numbered, whole):
 def test_rows_are_the_same_across_wraps_cuts_and_resumes(depth, ending, size, options, monkeypatch):
     monkeypatch.setattr(module, "STEPS_AT_ONCE", 8)  # so that the frames wrap several times
     steps = stream(3, 100, depth, ending)
-    whole, numbered = (build(steps, numbered=flag, **options) for flag in (False, True))
+    whole, numbered = (build(steps, by_number=flag, **options) for flag in (False, True))
     for count, part in enumerate(steps.split(size, dim=1)):
         for memories, piece in (whole, 2), (numbered, size):  # they draw the same goals
             torch.manual_seed(count)
@@ -84,7 +88,7 @@ def test_rows_are_the_same_across_wraps_cuts_and_resumes(depth, ending, size, op
             if count == 5:
                 memories.cut(3)
         if count % 9 == 0:
-            state, numbered = numbered.state_dict(), build(steps, numbered=True, **options)
+            state, numbered = numbered.state_dict(), build(steps, by_number=True, **options)
             numbered.load_state_dict(state)
         if count % 3 < 2:
             assert_same_rows(numbered, whole)
@@ -94,7 +98,7 @@ def test_transitions_in_any_order_and_another_number_of_envs_keep_their_frames(m
     monkeypatch.setattr(module, "STEPS_AT_ONCE", 8)
     steps, log = stream(3, 30, 3, 0.1), stream(1, 10, 3, 0.1, seed=1)
     shuffled = stream(2, 10, 3, 0.1, seed=2).flatten()[torch.randperm(20)]
-    both = [build(steps, numbered=flag) for flag in (True, False)]
+    both = [build(steps, by_number=flag) for flag in (True, False)]
     for memories in both:
         memories.prefill(shuffled)
         memories.store(log)
@@ -107,7 +111,7 @@ def test_transitions_in_any_order_and_another_number_of_envs_keep_their_frames(m
 
 def test_each_frame_is_kept_about_once():
     steps = stream(2, 500, 3, ending=0.02, side=32)
-    memories = build(steps, numbered=True, capacity=1000, n_steps=3)
+    memories = build(steps, by_number=True, capacity=1000, n_steps=3)
     for part in steps.split(25, dim=1):
         memories.store(part)
     saved = torch.utils._pytree.tree_leaves(memories.state_dict())
@@ -118,6 +122,18 @@ def test_each_frame_is_kept_about_once():
 def test_frames_that_cannot_fit_are_refused_before_any_is_stored(monkeypatch):
     monkeypatch.setattr("modularl_td3.replay.refusals._room_in_container", lambda: 2**29)
     steps = stream(1, 2, 3, 0, side=84)
-    build(steps, numbered=True, capacity=50_000)  # whole stacks would take 2.8 GB
+    build(steps, by_number=True, capacity=50_000)  # whole stacks would take 2.8 GB
     with pytest.raises(InputError, match=r"frames of 103,076 steps, needs .*0\.7 GiB.*buffer_size"):
-        build(steps, numbered=True, capacity=100_000)
+        build(steps, by_number=True, capacity=100_000)
+
+
+def test_sampling_frames_and_shifting_them_never_needs_the_host():
+    example = flat(stream(1, 2, 3, 0)[0, 0])
+    cameras = [Camera(IMAGE, "eye_rgb_frames")]
+    frames = Frames(cameras, example, 10, torch.device("meta"))
+    shift = RandomShift(
+        Architecture(observations=(Entry(IMAGE, (16, 16), "uint8"),), frame_stack=3)
+    )
+    rows = TensorDict(stored_row(cameras, example)).expand(4).to("meta")
+    with StaysOnDevice():
+        assert shift(frames(rows))["next", "eye_rgb_frames"].shape == (4, 3, 16, 16)
