@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from modularl_td3.errors import InputError
@@ -13,6 +14,7 @@ from modularl_td3.modules.entries import dotted
 from modularl_td3.modules.images import is_image
 from modularl_td3.policies.loading import KINDS
 from modularl_td3.policies.policy_file import read_policy
+from modularl_td3.policies.stable_baselines import is_sb3_model, read_sb3
 from modularl_td3.recipes.base import Recipe
 from modularl_td3.settings.declaration import settings_of
 from modularl_td3.settings.import_names import short_name
@@ -38,10 +40,13 @@ class Earlier:
     weights: Weights
     further_settings: dict[str, Any] = field(default_factory=dict)
     critics: Weights = field(default_factory=dict)  # named as in a loss's state_dict
+    learned_buffers: list[str] = field(default_factory=list)
 
     @classmethod
     def read(cls, source: str, *, with_critics: bool) -> Self:
         path = Path(source).expanduser()
+        if not path.is_dir() and is_sb3_model(path):
+            return cls._from_sb3(source, path)
         if not path.exists():
             raise InputError(
                 f"init_from is {source}, which does not exist. Give a run's folder, a policy file "
@@ -56,8 +61,21 @@ class Earlier:
         saved = read_settings(folder.settings)
         further = {name: saved[name] for name in FURTHER_SETTINGS if name in saved}
         importable = {name: v for name, v in further.items() if not str(v).startswith("<")}
-        critics = _state_of_the_loss(folder) if with_critics else {}
-        return replace(earlier, further_settings=importable, critics=critics)
+        learned = _learned_beside_the_actor(folder) if with_critics else {}
+        return replace(earlier, further_settings=importable, **learned)
+
+    @classmethod
+    def _from_sb3(cls, source: str, path: Path) -> Self:
+        model = read_sb3(path)
+        widths, further = model.critic_architecture.hidden_sizes, {}
+        if widths != model.architecture.hidden_sizes:
+            further["critic_hidden_sizes"] = widths
+        critics = {
+            f"qvalue_network_params.{name}": torch.stack([one[name] for one in model.critics])
+            for name in model.critics[0]
+        }
+        actor = short_name(KINDS["actor"])
+        return cls(source, model.architecture, actor, dict(model.actor), further, critics)
 
     def shape(self) -> dict[str, Any]:
         """Return the settings that the actor's weights depend on."""
@@ -87,16 +105,18 @@ def adopted_settings(source: str, kind: type[Recipe], given: Mapping[str, Any]) 
     return {name: value for name, value in adopted.items() if name in settings_of(kind)}
 
 
-def _state_of_the_loss(folder: RunFolder) -> Weights:
+def _learned_beside_the_actor(folder: RunFolder) -> dict[str, Any]:
     """A folder that was passed on without its checkpoints has only the actor."""
     checkpoints = Checkpoints(folder.checkpoints)
     if not checkpoints.steps():
         return {}
-    state = read_state(checkpoints, None)["algorithm"]["learner"]
+    algorithm = read_state(checkpoints, None)["algorithm"]
+    state = algorithm["learner"]
     state = versions.upgrade("learner", state, state["format_version"], source=folder.path)
     entries = state["modules"].items()
-    return {
+    critics = {
         name.removeprefix("loss."): value
         for name, value in entries
         if name.startswith("loss.") and isinstance(value, Tensor)
     }
+    return {"critics": critics, "learned_buffers": algorithm.get("learned_buffers", [])}

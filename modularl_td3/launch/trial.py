@@ -39,7 +39,7 @@ READ_BY_THE_RUN = {
     *settings_of(RunSettings),
     *settings_of(LoggedDataRecipe).keys() - settings_of(Recipe).keys(),
     *ARCHITECTURE_FIELDS,
-    "settle_updates",
+    "anchor_updates",
 }
 
 Originals = dict[torch.Tensor, torch.Tensor]  # each tensor's values before any trial

@@ -1,7 +1,6 @@
 """Puts an earlier run's networks into a new one."""
 
 import warnings
-from collections.abc import Callable
 
 import torch
 from torch import nn
@@ -12,10 +11,10 @@ from modularl_td3.launch.earlier import Earlier, Weights
 from modularl_td3.modules.architecture import Architecture
 from modularl_td3.modules.entries import dotted
 from modularl_td3.modules.normalizer import keep_version_1_formula
-from modularl_td3.objectives.phase import LearningRate
 from modularl_td3.recipes.base import Recipe
 from modularl_td3.settings.import_names import short_name
 from modularl_td3.training.algorithms import Algorithm, OffPolicy
+from modularl_td3.training.anchor import Anchor
 
 NEAR = 0.05  # of an action's range; bounds that were taken from logged actions fall a little short
 
@@ -67,11 +66,12 @@ def load_critics(earlier: Earlier, algorithm: Algorithm) -> None:
     in_actor = {tensor.data_ptr() for tensor in algorithm.network.state_dict().values()}
     trained = {weight.data_ptr() for weight in loss.parameters()} - in_actor
     weights = [n for n, t in _tensors(ours).items() if t.data_ptr() in trained and _is_online(n)]
-    parts = {*map(_part, weights), *getattr(loss, "learned_buffers", ())}
+    parts = {*map(_part, weights), *algorithm.learned_buffers}
     theirs = {name: tensor for name, tensor in theirs.items() if _part(name) in parts}
     shared = {name for name in theirs if name in ours and ours[name].shape == theirs[name].shape}
     has_more = any(name.endswith(("weight", "bias")) for name in theirs.keys() - shared)
-    if not weights or has_more or not shared >= {*weights}:
+    are_alike = earlier.learned_buffers == algorithm.learned_buffers and not has_more
+    if not (weights and are_alike and shared >= {*weights}):
         fresh = "" if not weights else " The critics start afresh, as it has none that fit."
         console.print(f"The actor starts from {earlier.source}.{fresh}")
         return
@@ -87,16 +87,8 @@ def ease_in(recipe: Recipe, algorithm: Algorithm) -> None:
     """What a run with `init_from` does otherwise, also when it is resumed."""
     if isinstance(algorithm, OffPolicy):
         algorithm.skip_random_actions()
-    if updates := vars(recipe).get("settle_updates"):
-        algorithm.learner.actor_lr = _settling(algorithm.learner.actor_lr, updates)
-
-
-def _settling(rate: LearningRate, updates: int) -> Callable[[int], float]:
-    def settling(count: int) -> float:
-        share = min(max(2 * count / updates - 1, 0), 1)
-        return share * (rate(count) if callable(rate) else rate)
-
-    return settling
+    if updates := recipe.anchor_updates:
+        algorithm.anchor = Anchor(algorithm.network, algorithm.architecture, updates=updates)
 
 
 def _tensors(state: dict) -> Weights:

@@ -67,6 +67,11 @@ class Recipe(RunSettings, section="Networks and learning"):
     adam_betas: tuple[float, float] = setting((0.9, 0.999), "the decays of Adam's moments", below=1)
     adam_eps: float = setting(1e-8, "the ε in its denominator", positive=True)
     batch_size: int = setting(256, "transitions in an update", positive=True)
+    anchor_updates: int = setting(
+        10_000,
+        "updates in which an inherited actor's leeway around its first policy doubles; 0 frees it",
+        needs=("init_from",),
+    )
     actor: Callable = setting(
         "modularl_td3:make_actor", "the function that builds the actor", writes=("action",)
     )
@@ -128,7 +133,11 @@ class Recipe(RunSettings, section="Networks and learning"):
     # The rest is internal. `train` calls it, and it depends only on how batches reach the learner.
 
     def unused(self) -> dict[str, Unused]:
-        return {}
+        return (
+            {"anchor_updates": Unused(0, "recipe", "for continuous actions")}
+            if self.discrete
+            else {}
+        )
 
     def assemble(self, spaces: Spaces) -> Algorithm:
         from modularl_td3.training.algorithms import OnPolicy

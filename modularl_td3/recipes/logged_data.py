@@ -50,11 +50,13 @@ class LoggedDataRecipe(Recipe, section="Logged data"):
 
     def unused(self) -> dict[str, Unused]:
         if not self.offline:
-            return {}
+            return super().unused()
         unused = {name: Unused(to, "offline", "false") for name, to in WITHOUT_COLLECTING.items()}
         if self.env is None:
             unused |= {name: Unused(to, "env", "given") for name, to in WITHOUT_AN_ENV.items()}
-        return {name: about for name, about in unused.items() if name in vars(self)}
+        return super().unused() | {
+            name: about for name, about in unused.items() if name in vars(self)
+        }
 
 
 def is_offline(recipe: Recipe) -> bool:

@@ -20,6 +20,7 @@ from modularl_td3.modules.exploration import RandomWarmup
 from modularl_td3.modules.history import HistoryWindow
 from modularl_td3.policies.loading import ActorFactory
 from modularl_td3.replay.memories import Memories
+from modularl_td3.training.anchor import Anchor
 from modularl_td3.training.offline import LogSummary
 
 Scalars = dict[str, Tensor]
@@ -34,6 +35,7 @@ class Algorithm(ABC):
 
     replay_buffer: TensorDictReplayBuffer | None = None
     offline = False  # then its batches hold no steps, and only count the updates that are due
+    anchor: Anchor | None = None
     status_names: tuple[str, ...] = ()  # what `status` has besides the count of updates
 
     def __init__(
@@ -50,8 +52,15 @@ class Algorithm(ABC):
         self._windows = [HistoryWindow(architecture)] if architecture.kept else []
         self.acting_policy = TensorDictSequential(*self._windows, network, *exploration)
 
+    @property
+    def learned_buffers(self) -> list[str]:
+        """The loss's own buffers that its critics depend on, such as a scale for the rewards."""
+        return sorted(getattr(self.learner.loss, "learned_buffers", ()))
+
     def learn(self, batch: TensorDictBase, step: int) -> list[Scalars]:
         """Take the [env, time] batch that brought the run to `step`. Return the metrics."""
+        if self.anchor is not None:
+            self.anchor.loosen(self.learner.critic_updates)
         batch = batch if self.offline else self._with_next_windows(batch)
         return list(map(_by_column, self._learn(batch, step)))
 
@@ -71,7 +80,12 @@ class Algorithm(ABC):
         return None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"architecture": self.architecture.to_json(), "learner": self.learner.state_dict()}
+        return {
+            "architecture": self.architecture.to_json(),
+            "learner": self.learner.state_dict(),
+            "learned_buffers": self.learned_buffers,
+            **({} if self.anchor is None else {"anchor": dict(self.anchor.state_dict())}),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         saved = Architecture.from_json(state["architecture"])
@@ -82,6 +96,8 @@ class Algorithm(ABC):
                     f"{getattr(saved, name)}. Put that back, or start a new run."
                 )
         self.learner.load_state_dict(state["learner"])
+        if self.anchor is not None:
+            self.anchor.load_state_dict(state["anchor"])
 
     def _with_next_windows(self, batch: TensorDictBase) -> TensorDictBase:
         for window in self._windows:

@@ -20,6 +20,18 @@ from tests.recipes.runs import TINY_REPLAY, WINDOW, Walk, assert_same_run
 TABLE = "Run;X;V;Force;Gain\n1;0;5;1;-1\n1;1;6;3;-2\n1;2;7;0;-3\n2;3;8;-1;-4\n2;4;9;0;-5\n"
 
 
+class Reaching(gym.ObservationWrapper):
+    def __init__(self):
+        super().__init__(Walk())
+        self.observation_space = Dict(achieved_goal=Box(0, 9, (1,)), desired_goal=Box(0, 9, (1,)))
+
+    def observation(self, count):
+        return {"achieved_goal": count, "desired_goal": np.float32([9])}
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return -np.float32(achieved_goal != desired_goal)[..., 0]
+
+
 @pytest.fixture
 def log(tmp_path):
     return write_log(tmp_path / "log.npz")
@@ -168,6 +180,18 @@ def test_logged_images_are_stacked(offline, tmp_path):
     ]
 
 
+def test_logged_goals_are_relabelled(offline, tmp_path):
+    (tmp_path / "log.csv").write_text("x,goal,u,r,end\n1,9,0,-1,0\n2,9,0,-1,1\n")
+    observation = {"achieved_goal": "x", "desired_goal": "goal"}
+    columns = {"observation": observation, "action": "u", "reward": "r", "truncated": "end"}
+    run = offline(
+        Reaching, dataset=tmp_path / "log.csv", dataset_columns=columns, hindsight=1, eval_every=0
+    )
+    rows = run.replay_buffer[:]
+    pairs = torch.cat([rows["desired_goal"], rows["next", "reward"]], -1).tolist()
+    assert sorted(pairs) == [[2, 0], [9, -1]]
+
+
 def test_prefill_works_beside_a_dataset(mixed):
     given = mixed(out="first", dataset=None).replay_buffer[:7]
     assert len(mixed(prefill=given).replay_buffer) == 40 + 7 + 40
@@ -242,11 +266,6 @@ def test_an_offline_run_compiles_and_exports(offline, tmp_path):
     torch.testing.assert_close(exported(observation), load_policy(compiled.path)(observation))
 
 
-def with_a_goal():
-    space = Dict(goal=Box(0, 9, (1,)), state=Box(0, 9, (1,)))
-    return gym.wrappers.TransformObservation(Walk(), lambda x: {"goal": x, "state": x}, space)
-
-
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -263,7 +282,7 @@ def with_a_goal():
         ({"env": "Pendulum-v1", "offline": False, "held_out": 0.1}, "unless offline is true"),
         ({"env": Walk, "dataset_options": {"clip_actions": True}}, r"shape \[3\], but .* \[1\]"),
         ({"env": Walk}, "clip_actions"),
-        ({"env": with_a_goal, "dataset_options": {"clip_actions": True}}, "observes 'goal'"),
+        ({"env": Reaching, "dataset_options": {"clip_actions": True}}, "observes 'achieved_goal'"),
     ],
 )
 def test_what_cannot_train_is_refused_before_a_folder_is_made(settings, message, offline, tmp_path):
