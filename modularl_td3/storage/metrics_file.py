@@ -121,6 +121,7 @@ def _read(path: Path) -> _Contents:
     table = read_table(path, COLUMNS, as_text=True)
     if _ends_in_half_a_row(path):
         table = table.iloc[:-1]
+    table = table.loc[:, (table.columns != "") | table.notna().any().to_numpy()]
     names = _names(path, list(table.columns))
     table.columns = names
     texts = {name: table[name].fillna("").tolist() for name in names}
@@ -145,13 +146,15 @@ def _ends_in_half_a_row(path: Path) -> bool:
 
 
 def _names(path: Path, headings: list[str]) -> list[str]:
-    """Undo `spreadsheet_text` and a change of letter case, and name what has no heading."""
+    """Undo `spreadsheet_text` and a style such as "Eval Return", and name what has no heading."""
     names = []
+    are_all_restyled = {*headings}.isdisjoint(COLUMNS)
     for position, name in enumerate(headings, start=1):
-        if name.lower() in COLUMNS and name.lower() not in headings:
-            name = name.lower()
-        elif name[:1] == "'" and spreadsheet_text(name[1:]) == name:
+        if name[:1] == "'" and spreadsheet_text(name[1:]) == name:
             name = name[1:]
+        plain = name.lower().replace(" ", "_")
+        if (are_all_restyled or plain in COLUMNS) and plain not in headings:
+            name = plain
         if name in names:
             raise InputError(f"{path} has two columns named {name!r}. Rename or remove one.")
         names.append(name or f"column {position}")

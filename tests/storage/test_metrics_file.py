@@ -94,6 +94,8 @@ RESAVED = {
     "tabs": TEXT.replace(",", "\t"),
     "title": "My best run\n\n" + TEXT,
     "capitals": TEXT.replace("step", "Step").replace("eval_return", "EVAL_RETURN"),
+    "words": TEXT.replace("step,loss_actor,eval_return", "Step,Loss Actor,Eval Return"),
+    "trailing separators": TEXT.replace("\n", ",,\n"),
     "step moved": "loss_actor,eval_return,step\n0.5,,100\n,-1.25,200\n",
 }
 

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from multiprocessing import connection
 from typing import Any
 
@@ -23,6 +24,8 @@ STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 SECONDS_TO_SAVE = 60
 SECONDS_TO_EXIT = 10
 
+Environment = dict[str, str | None]  # None for a variable that has been unset
+
 
 class Processes:
     """Its jobs stay in the caller's process group, so the terminal's signals reach them too."""
@@ -36,8 +39,9 @@ class Processes:
     def start(self, job: Job) -> None:
         ours, theirs = self._context.Pipe()
         start_method = multiprocessing.get_start_method(allow_none=True)
+        environment: Environment = dict.fromkeys(_variables_of_the_server()) | dict(os.environ)
         process = self._context.Process(
-            target=_serve, args=(job, theirs, dict(os.environ), start_method)
+            target=_serve, args=(job, theirs, environment, start_method)
         )
         if CAN_FORK:
             _start_server()
@@ -95,11 +99,14 @@ class _Pipe:
 
 
 def _serve(
-    job: Job, pipe: connection.Connection, environment: dict[str, str], start_method: str | None
+    job: Job, pipe: connection.Connection, environment: Environment, start_method: str | None
 ) -> None:
     gc.freeze()  # or the collector would copy the server's pages as it walks through them
-    # The server's environment is that of the first sweep, with what its imports added.
-    os.environ.update(environment)
+    for name, value in environment.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
     multiprocessing.set_start_method(start_method or "spawn", force=True)
     threading.Thread(target=_never_outlive_the_sweep, daemon=True).start()
     line, ended = _Pipe(pipe), Ended("stopped", "A signal stopped it.")
@@ -118,6 +125,12 @@ def _never_outlive_the_sweep() -> None:
     parent.join()
     time.sleep(SECONDS_TO_SAVE)
     os._exit(1)
+
+
+@cache
+def _variables_of_the_server() -> tuple[str, ...]:
+    """It is started once, so it has the environment of a process's first sweep."""
+    return (*os.environ, "PYTHONPATH")
 
 
 def _start_server() -> None:

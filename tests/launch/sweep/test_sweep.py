@@ -127,6 +127,18 @@ def test_a_run_that_ends_early_by_itself_is_finished(capsys):
     assert "of which 1 are finished" in capsys.readouterr().err
 
 
+def test_a_run_has_the_environment_variables_of_its_own_sweep(monkeypatch):
+    def note(run):
+        (run.path / "seen").write_text(repr([os.environ.get(name) for name in ("HOME", "PLANT")]))
+
+    options = SMALL | {"seeds": [0], "steps": 40, "callback": note}
+    sweep("Pendulum-v1", out="first", **options)
+    monkeypatch.delenv("HOME")
+    monkeypatch.setenv("PLANT", "heavy")
+    [path] = sweep("Pendulum-v1", out="second", **options)
+    assert (path / "seen").read_text() == "[None, 'heavy']"
+
+
 def test_a_signal_to_the_sweep_alone_saves_its_runs():
     me = os.getpid()
 
