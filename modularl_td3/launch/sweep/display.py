@@ -27,7 +27,7 @@ class SweepDisplay:
         self._tasks: dict[str, TaskID] = {}
         self._gained = 0  # steps that were seen being taken, since `_began`
         self._began: float | None = None
-        self._shown_at = time.monotonic()
+        self._shown, self._shown_at = "", time.monotonic()
 
     def __enter__(self) -> Self:
         self.refresh()
@@ -64,9 +64,10 @@ class SweepDisplay:
         parts = [f"{len(self._ended)}/{len(self._totals)} runs", f"{min(done / total, 1):.0%}"]
         line = "  ".join([*parts, *describe_pace(rate, total - done)])
         self._bars.update(self._whole, completed=done / total, description=line)
-        if self._bars.disable and now - self._shown_at >= SECONDS_BETWEEN_LINES:
+        is_due = now - self._shown_at >= SECONDS_BETWEEN_LINES and line != self._shown
+        if self._bars.disable and is_due:
             console.print(line)
-            self._shown_at = now
+            self._shown, self._shown_at = line, now
 
     def _run(self, name: str) -> str:
         step, scores = self._latest[name]

@@ -119,7 +119,8 @@ class _Mail:
         import ray
 
         try:
-            return ray.get(self._mailbox.should_stop.remote(self._name))
+            # In `ray.get`, a task lends its CPUs out, and Ray would start another run on them.
+            return self._mailbox.should_stop.remote(self._name).future().result()
         except ray.exceptions.RayError:  # the sweep is gone
             return True
 

@@ -204,7 +204,7 @@ def test_runs_that_start_together_compile_each_source_once(tmp_path, monkeypatch
     settings = SMALL | {"compile": True}
     paths = sweep("Pendulum-v1", seeds=[0, 1], grid={"tau": [0.1, 0.2]}, jobs=2, **settings)
     words = (tmp_path / "calls").read_text().split()
-    built = [Path(word).name for word in words if word.endswith(".so") and "cache" in word]
+    built = [word for word in words if word.endswith(".so")]
     assert 0 < len(built) == len(set(built)) == len(list(tmp_path.glob("cache/*/*.so")))
     assert_single_run(paths[-1], compile=True, seed=1, tau=0.2)
     assert len(list(tmp_path.glob("cache/*/*.so"))) == len(built)
