@@ -30,7 +30,7 @@ def read_npz(path: Path, given: Names) -> Recording:
             ) from None
 
     try:
-        with np.lib.npyio.NpzFile(path, allow_pickle=False) as archive:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             return _gather(path, given, archive.files, read)
     except InputError:
         raise

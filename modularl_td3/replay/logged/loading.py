@@ -117,7 +117,10 @@ def read_log(
         if not isinstance(value, bool | np.bool_):
             raise InputError(f"{name} is {value!r}, but must be true or false.")
 
-    recording = _read(source, parse_columns({} if columns is None else columns))
+    try:
+        recording = _read(source, parse_columns({} if columns is None else columns))
+    except MemoryError as error:
+        raise InputError(f"{source} does not fit in memory. Use a part of the log.") from error
     require_matching_observations(recording)
     num_actions = num_actions or recording.declared.get("num_actions", 0)
     bounds = action_bounds(recording, action_low, action_high)
@@ -175,10 +178,7 @@ def _read(source: Any, given: Names) -> Recording:
             "Save it in one of these formats."
         )
     module, function = READERS[path.suffix.lower()]
-    try:
-        return getattr(import_module(f"{__package__}.{module}"), function)(path, given)
-    except MemoryError as error:
-        raise InputError(f"{path} does not fit in memory. Use a part of the log.") from error
+    return getattr(import_module(f"{__package__}.{module}"), function)(path, given)
 
 
 def _require_finite_steps(recording: Recording, ends: Ends) -> None:

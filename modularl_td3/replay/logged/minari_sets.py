@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -56,9 +57,9 @@ def read_dataset(dataset: Any, source: str) -> Recording:
     """Read an open `MinariDataset`, which may be a filtered one."""
     declared = _declared(dataset.action_space, source)
     entries = list(leaves(dataset.observation_space))
-    grown: dict[Slot, Growing] = defaultdict(Growing)
     lengths: dict[int, int] = {}
     with _naming_faults(source), _without_ghostscript():
+        grown: dict[Slot, Growing] = defaultdict(partial(Growing, dataset.total_steps))
         if dataset.storage.FORMAT == "hdf5":
             import h5py
 

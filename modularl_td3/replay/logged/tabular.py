@@ -70,7 +70,8 @@ def _gather(
     path: Path, found: Names, parts: Iterator[pd.DataFrame], rows: int = 0
 ) -> dict[Slot, Field]:
     grown = {slot: Growing(rows) for slot in found if slot != EPISODE}
-    episodes, labels = [], {}
+    episodes: list[pd.DataFrame] = []
+    labels: dict[Slot, list[str]] = {}
     for part in parts:
         if part.empty:
             continue
@@ -104,7 +105,8 @@ def _in_order(names: list[str]) -> list[str]:
 
 def _values(role: str, part: pd.DataFrame, names: list[str]) -> tuple[np.ndarray, list[str]]:
     """Return [rows, numbers], and the name of each number."""
-    columns, labels = [], []
+    columns: list[np.ndarray] = []
+    labels: list[str] = []
     for name in names:
         values = _column(role, part, name)
         columns.extend(values.T if values.ndim > 1 else [values])
