@@ -46,6 +46,7 @@ class MetricsFile:
         self.path = Path(path)
         self._columns = ["step", *map(_heading, columns)]
         self._rows: list[Row] = []
+        self._written = 0  # the file's size, unless somebody else has changed it
         self._load()
 
     def append(self, row: Mapping[str, SupportsFloat | None]) -> None:

@@ -6,7 +6,6 @@ import torch
 from tensordict import TensorDict
 
 from modularl_td3 import load_policy
-from modularl_td3.cli import main
 from modularl_td3.cli.parser import parse
 from modularl_td3.storage.settings_file import read_settings
 from tests.recipes.runs import assert_same_run, python
@@ -16,18 +15,6 @@ TRAIN = (
     "--no-compile --eval-episodes 2"
 )
 LIGHT = "tests.recipes.without_torch:Light"
-
-
-@pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", [*sys.path])
-
-    def run(line, exits=0):
-        assert main(line.split()) == exits
-        return capsys.readouterr()
-
-    return run
 
 
 @pytest.mark.parametrize(

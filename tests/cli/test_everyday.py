@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 from modularl_td3 import train
-from modularl_td3.cli import main
 from modularl_td3.storage.metrics_file import read_metrics
 from tests.recipes.runs import ROOT, TINY_REPLAY
 
@@ -37,19 +36,6 @@ class Paid(gym.Env):
 
 
 PAID = "tests.cli.test_everyday:Paid()"
-
-
-@pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", [*sys.path])
-
-    def run(line, exits=0):
-        capsys.readouterr()
-        assert main(line.split()) == exits
-        return capsys.readouterr()
-
-    return run
 
 
 def test_eval_takes_other_arguments_or_another_env(command):

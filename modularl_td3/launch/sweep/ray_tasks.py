@@ -9,7 +9,7 @@ from modularl_td3.collectors.ray_session import ray_session
 from modularl_td3.errors import InputError, RunError
 from modularl_td3.launch.sweep.job import Ended, Event, Job, work
 
-Resources = dict[str, float]
+Resources = dict[str, int]
 
 
 class RayTasks:

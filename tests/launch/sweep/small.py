@@ -1,5 +1,7 @@
 """Sweeps small enough for a test. This module imports quickly, as every run's process loads it."""
 
+import os
+import signal
 import time
 from pathlib import Path
 
@@ -23,3 +25,9 @@ def noted_steps(path):
 def dawdle(run):
     note_step(run)
     time.sleep(0.5)
+
+
+def press_ctrl_c(sweep_process, run):
+    if run.step == 40:
+        os.kill(sweep_process, signal.SIGINT)
+    dawdle(run)

@@ -3,11 +3,11 @@
 import ipaddress
 import os
 import secrets
-import signal
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -19,7 +19,7 @@ from modularl_td3.launch.resolve import resolve
 from modularl_td3.launch.sweep.api import sweep
 from modularl_td3.launch.sweep.job import Job, work
 from tests.collectors.worker_checks import wait_until
-from tests.launch.sweep.small import SMALL, dawdle, note_step, noted_steps
+from tests.launch.sweep.small import SMALL, note_step, noted_steps, press_ctrl_c
 from tests.launch.sweep.test_sweep import assert_single_run, saved_step
 
 ray = pytest.importorskip("ray")
@@ -88,13 +88,7 @@ def test_the_run_of_a_lost_node_is_resumed_on_the_other(cluster, tmp_path):
 
 @pytest.mark.slow
 def test_ctrl_c_saves_the_tasks_of_a_private_ray():
-    me = os.getpid()
-
-    def interrupt(run):
-        if run.step == 40:
-            os.kill(me, signal.SIGINT)
-        dawdle(run)
-
+    interrupt = partial(press_ctrl_c, os.getpid())
     with pytest.raises(KeyboardInterrupt):
         options = SMALL | {"steps": 4000, "callback": interrupt, "threads": psutil.cpu_count()}
         sweep("Pendulum-v1", seeds=[0, 1], ray_address="local", out="out", **options)

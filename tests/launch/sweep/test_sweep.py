@@ -3,6 +3,7 @@ import shlex
 import signal
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
@@ -16,7 +17,7 @@ from modularl_td3.launch.sweep.api import sweep
 from modularl_td3.storage.folder import RunFolder
 from modularl_td3.training.checkpoints import Checkpoints
 from tests.collectors.worker_checks import is_alive, running_script, wait_until
-from tests.launch.sweep.small import SMALL, dawdle, note_step, noted_steps
+from tests.launch.sweep.small import SMALL, note_step, noted_steps, press_ctrl_c
 from tests.recipes.runs import assert_same_run
 
 pytestmark = pytest.mark.processes
@@ -140,13 +141,7 @@ def test_a_run_has_the_environment_variables_of_its_own_sweep(monkeypatch):
 
 
 def test_a_signal_to_the_sweep_alone_saves_its_runs():
-    me = os.getpid()
-
-    def interrupt(run):
-        if run.step == 40:
-            os.kill(me, signal.SIGINT)
-        dawdle(run)
-
+    interrupt = partial(press_ctrl_c, os.getpid())
     with pytest.raises(KeyboardInterrupt):
         options = SMALL | {"steps": 4000, "callback": interrupt}
         sweep("Pendulum-v1", seeds=[0, 1], jobs=1, out="out", **options)
