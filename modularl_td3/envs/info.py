@@ -16,6 +16,7 @@ FINAL_KEYS = ("final_obs", "final_observation")  # in the info of an env that re
 FINAL_INFO = "final_info"  # beside them: the step's info, whose place the reset's has taken
 SUCCESS_KEYS = ("is_success", "success")
 MOST_NAMES = 100
+NUMBERS = (float, int)  # quicker than a union, which would be built at every step
 
 Totals = dict[str, list[float]]  # a sum and a count
 
@@ -28,9 +29,9 @@ def scalars_of(info: Mapping[Any, Any], prefix: str = "") -> dict[str, float]:
     """
     scalars = {}
     for key, value in info.items():
-        if not isinstance(value, float) and hasattr(value, "item"):  # an array of any library
+        if not isinstance(value, NUMBERS) and hasattr(value, "item"):  # an array of any library
             value = value.item() if getattr(value, "shape", None) in ((), (1,)) else None
-        if isinstance(value, float | int):
+        if isinstance(value, NUMBERS):
             scalars[f"{prefix}{key}"] = float(value)
         elif isinstance(value, Mapping) and key not in FINAL_KEYS:
             scalars |= scalars_of(value, f"{prefix}{key}/")
