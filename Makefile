@@ -18,7 +18,7 @@ test: $(VENV)/.has-dev
 quick: $(VENV)/.has-dev
 	$(PYTEST) tests -m "not (slow or compiles or warp or processes)"
 
-slow: $(VENV)/.has-dev
+slow: $(VENV)/.has-dev $(VENV)/.has-robotics
 	$(PYTEST) -m slow -rP --show-capture=stdout
 
 lint: $(VENV)/.has-dev
