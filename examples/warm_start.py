@@ -18,6 +18,7 @@ def main(folder: Path, **settings: Any) -> tuple[float, float]:
         "Pendulum-v1",
         env_kwargs=HEAVIER,
         init_from=first.path,
+        anchor_updates=2000,  # the run is short
         out=folder / "second",
         eval_every=0,
         **settings,

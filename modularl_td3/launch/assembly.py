@@ -95,7 +95,9 @@ def _environment(
 ) -> EnvBase:
     # Workers build their own environments. This one then only shows its specs.
     size, where = (1, "cpu") if recipe.workers else (recipe.num_envs or 1, device)
-    given = {"backend": recipe.backend, "seed": recipe.seed, **simulator_options(recipe)}
+    # An offline run's is the one that evaluates, which spares it starting a GPU simulator.
+    backend = "gymnasium" if is_offline(recipe) and not callable(source) else recipe.backend
+    given = {"backend": backend, "seed": recipe.seed, **simulator_options(recipe)}
     env = make_env(source, num_envs=size, device=where, **given)
     cleanup.callback(env.close, raise_if_closed=False)
     if isinstance(env, GymnasiumAdapter):

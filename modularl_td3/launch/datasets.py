@@ -99,7 +99,7 @@ def fitted(log: Log, spaces: Architecture, source: object) -> TensorDictBase:
 def checksum(log: Log) -> int:
     total = 0
     for _, column in sorted(flat(log.transitions).items(), key=lambda item: dotted(item[0])):
-        total = zlib.crc32(column.contiguous().numpy(), total)
+        total = zlib.crc32(column.contiguous().numpy().data, total)
     return total
 
 

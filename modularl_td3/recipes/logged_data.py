@@ -10,8 +10,7 @@ HELD_OUT = 0.05
 # What each setting amounts to when nothing is collected. None: it does not matter.
 WITHOUT_COLLECTING = {
     **{"num_envs": 1, "workers": 0, "warmup_steps": 0, "updates_per_step": 1, "update_every": 1},
-    **{"recent_updates_per_step": 0, "success_updates_per_step": 0, "drop_time_outs": False},
-    "judged_episodes": 0,
+    **{"recent_updates_per_step": 0, "success_updates_per_step": 0, "judged_episodes": 0},
     **dict.fromkeys(("ray_address", "backend", "buffer_size", "prefill")),
     **dict.fromkeys(("exploration", "exploration_noise")),
     **dict.fromkeys(("epsilon", "final_epsilon", "epsilon_decay_steps")),
@@ -52,6 +51,8 @@ class LoggedDataRecipe(Recipe, section="Logged data"):
         if not self.offline:
             return super().unused()
         unused = {name: Unused(to, "offline", "false") for name, to in WITHOUT_COLLECTING.items()}
+        if self.eval_every == 0:
+            unused["stop_at_return"] = Unused(None, "eval_every", "above 0")
         if self.env is None:
             unused |= {name: Unused(to, "env", "given") for name, to in WITHOUT_AN_ENV.items()}
         return super().unused() | {

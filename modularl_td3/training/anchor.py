@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from modularl_td3.modules.architecture import Architecture
 
-FIRST_RADIUS = 0.05  # in half-ranges
-DOUBLINGS = 7  # by then the radius is far wider than the actions' range
+FIRST_RADIUS = 0.02  # in half-ranges
+DOUBLINGS = 8  # by then the radius is far wider than the actions' range
 
 
 class Anchor(nn.Module):

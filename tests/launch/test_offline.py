@@ -277,6 +277,10 @@ def test_an_offline_run_compiles_and_exports(offline, tmp_path):
         ({"warmup_steps": 5}, "warmup_steps has no effect unless offline is false"),
         ({"workers": 2}, "workers has no effect"),
         ({"eval_every": 4}, "eval_every has no effect unless env is given"),
+        (
+            {"env": "Pendulum-v1", "eval_every": 0, "stop_at_return": 1},
+            "unless eval_every is above",
+        ),
         ({"dataset_options": {"clip": True}}, "Did you mean 'clip_actions'"),
         ({"env": "Pendulum-v1", "dataset_options": {"action_low": -1}}, "the environment gives"),
         ({"env": "Pendulum-v1", "offline": False, "held_out": 0.1}, "unless offline is true"),

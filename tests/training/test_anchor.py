@@ -13,12 +13,12 @@ SPACES = Architecture(observations=(Entry("observation", (1,)),), **BOUNDS)
 
 
 @pytest.mark.parametrize("slope", [1e-3, 1e3])
-@pytest.mark.parametrize(("updates", "left"), [(0, -1), (10, 0), (20, 0.5), (70, 1)])
+@pytest.mark.parametrize(("updates", "left"), [(0, -1), (10, 0), (20, 0.5), (80, 1)])
 def test_it_balances_any_loss_at_a_radius_that_doubles(slope, updates, left):
-    """The action has moved by 0.1 half-ranges. `left` is the share of the loss's gradient."""
+    """The action has moved by 0.04 half-ranges. `left` is the share of the loss's gradient."""
     actor = TensorDictModule(nn.Linear(1, 1), ["observation"], ["action"])
     Anchor(actor, SPACES, updates=10).loosen(updates)
-    actor.module.bias.data += 0.4
+    actor.module.bias.data += 0.16
     action = actor(TensorDict(observation=torch.zeros(5, 1), batch_size=[5]))["action"]
     (-slope * action.mean()).backward()
     assert actor.module.bias.grad.item() / -slope == pytest.approx(left, abs=1e-4)
