@@ -1,6 +1,7 @@
 """The ends of a network: how it reads observations and actions, and how it writes actions."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -41,7 +42,8 @@ class Observing(nn.Module):
 
     def features(self, inputs: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         values = dict(zip(self._keys, inputs, strict=True))
-        parts = [camera(values[camera.source.key]) for camera in self.cameras]
+        cameras = cast(Sequence[ImageEncoder], self.cameras)
+        parts = [camera(values[camera.source.key]) for camera in cameras]
         if self._vectors and self.architecture.history:
             parts.append(self.encoder(inputs[0]))
         elif self._vectors:

@@ -19,6 +19,10 @@ class Episodes(NamedTuple):
 class OpenEpisodes:
     """An episode that outlasts `longest` steps is handed on in parts. Each batch costs one read."""
 
+    _held: Columns  # [env, time, ...]
+    _end: int  # how many of those steps are filled
+    _starts: Tensor  # of each env's open episode
+
     def __init__(self, longest: int) -> None:
         self.longest = longest
         self._forget()
@@ -52,9 +56,7 @@ class OpenEpisodes:
         self._end = extent(self._held)[1] if self._held else 0
 
     def _forget(self) -> None:
-        self._held: Columns = {}  # [env, time, ...], of which `_end` steps are filled
-        self._end = 0
-        self._starts = torch.zeros(0, dtype=torch.long)  # of each env's open episode
+        self._held, self._end, self._starts = {}, 0, torch.zeros(0, dtype=torch.long)
 
     def _hold(self, steps: Columns) -> None:
         num_envs, length = extent(steps)
