@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from tensordict.nn import TensorDictModule
     from torchrl.data import TensorSpec
 
+PENDULUM: dict[str, Any] = td3.TD3Recipe.preset_for("Pendulum-v1", "cpu")
 LONGEST_WAIT = 50_000  # steps without an update, beyond which episodes probably never end
 
 
@@ -40,7 +41,7 @@ class TD7Recipe(td3.TD3Recipe, section="TD7"):
     warmup_steps = 25_000
     tau = 1.0
 
-    presets: ClassVar = {"Pendulum-v1": td3.TD3Recipe.presets["Pendulum-v1"] | {"target_every": 50}}
+    presets: ClassVar = {"Pendulum-v1": PENDULUM | {"target_every": 50}}
 
     def derived(self, num_envs: int) -> dict[str, Any]:
         # Updates are released between batches, and should come just as an episode ends.
