@@ -38,8 +38,8 @@ class TD7Recipe(td3.TD3Recipe, section="TD7"):
     actor = "modularl_td3:make_td7_actor"  # type: ignore[assignment]
     loss = "modularl_td3:TD7Loss"  # type: ignore[assignment]
     replay = "lap"
-    warmup_steps = 25_000
-    tau = 1.0
+    warmup_steps: int | None = 25_000
+    tau: float = 1.0
 
     presets: ClassVar = {"Pendulum-v1": PENDULUM | {"target_every": 50}}
 
