@@ -54,6 +54,7 @@ if TYPE_CHECKING:
     from modularl_td3.policies.loading import load_policy as load_policy
     from modularl_td3.recipes.actor_critic import ActorCriticRecipe as ActorCriticRecipe
     from modularl_td3.recipes.base import Recipe as Recipe
+    from modularl_td3.recipes.base import Unused as Unused
     from modularl_td3.recipes.ddpg import DDPGRecipe as DDPGRecipe
     from modularl_td3.recipes.dqn import DQNRecipe as DQNRecipe
     from modularl_td3.recipes.fast_td3 import FastTD3Recipe as FastTD3Recipe
@@ -122,6 +123,7 @@ _HOMES = {
     "TD7Recipe": "recipes.td7",
     "TargetNoise": "objectives.noise",
     "TensorEnv": "envs.tensor_env",
+    "Unused": "recipes.base",
     "UpdateSchedule": "replay.schedule",
     "load_policy": "policies.loading",
     "load_transitions": "replay.logged.loading",
