@@ -22,8 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:
-            arguments = parse(sys.argv[1:] if argv is None else argv)
-            getattr(commands, arguments.pop("command"))(**arguments)
+            given = parse(sys.argv[1:] if argv is None else argv)
+            getattr(commands, given.pop("command"))(**given)
         except (InputError, RunError) as error:
             alert(f"Error: {error}")
             return 2 if isinstance(error, InputError) else 1

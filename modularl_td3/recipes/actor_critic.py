@@ -16,54 +16,93 @@ if TYPE_CHECKING:
 
 
 class ActorCriticRecipe(td3.OffPolicyRecipe, section="Actor and critics"):
-    """A deterministic actor and its critics, in a `TD3Loss` and a `TD3Learner`.
+    """A recipe with a deterministic actor and its critics, in a `TD3Loss` and a `TD3Learner`.
 
     As it stands it has one critic, no smoothing and no delay. A subclass adds to what
     `make_critics`, `loss_arguments` and `learner_arguments` return.
     """
 
-    loss: Callable = td3.setting("modularl_td3:TD3Loss", "a class with TD3Loss's arguments")
-    actor_lr: float | None = td3.setting(None, "the actor's learning rate (lr)", splits="lr")
-    critic_lr: float | None = td3.setting(None, "the critics' learning rate (lr)", splits="lr")
+    loss: Callable = td3.setting(
+        "modularl_td3:TD3Loss", "the loss class: TD3Loss, or one that takes its arguments"
+    )
+    actor_lr: float | None = td3.setting(
+        None, "learning rate of the actor; if unset, lr", splits="lr"
+    )
+    critic_lr: float | None = td3.setting(
+        None, "learning rate of the critics; if unset, lr", splits="lr"
+    )
     critic_hidden_sizes: tuple[int, ...] | None = td3.setting(
-        None, "the critics' widths (hidden_sizes)", positive=True
+        None, "widths of the critics' hidden layers; if unset, hidden_sizes", positive=True
     )
-    actor_max_grad_norm: float = td3.setting(0.0, "clip the actor's gradient to this norm")
-    critic_max_grad_norm: float = td3.setting(0.0, "clip the critics' gradient to this norm")
-    actor_weight_decay: float = td3.setting(0.0, "the actor's weight decay")
-    critic_weight_decay: float = td3.setting(0.0, "the critics' weight decay")
+    actor_max_grad_norm: float = td3.setting(
+        0.0, "clip the actor's gradient to this norm; 0 for no clipping"
+    )
+    critic_max_grad_norm: float = td3.setting(
+        0.0, "clip the critics' gradient to this norm; 0 for no clipping"
+    )
+    actor_weight_decay: float = td3.setting(0.0, "weight decay of the actor; 0 for none")
+    critic_weight_decay: float = td3.setting(0.0, "weight decay of the critics; 0 for none")
     optimizer: str = td3.setting(
-        "adam", "adamw decouples the weight decay", choices=("adam", "adamw")
+        "adam",
+        "adam adds the weight decay to the gradient, and adamw applies it to the weights",
+        choices=("adam", "adamw"),
     )
-    bf16: bool | None = td3.setting(False, "run the update's networks in bfloat16, on CUDA")
+    bf16: bool | None = td3.setting(False, "run the networks in bfloat16 during updates; CUDA only")
     exploration: str = td3.setting(
-        "gaussian", "the kind of action noise", choices=("gaussian", "ou", "per-env")
+        "gaussian",
+        "the noise on collected actions: Gaussian, Ornstein-Uhlenbeck, or Gaussian with a scale "
+        "that each env draws for each episode",
+        choices=("gaussian", "ou", "per-env"),
     )
-    exploration_noise: float = td3.setting(0.1, "its σ (per-env: the largest), in half-ranges")
-    min_noise: float = td3.setting(0.001, "the smallest σ", needs=("exploration", "per-env"))
-    ou_theta: float = td3.setting(0.15, "the pull towards 0", most=1, needs=("exploration", "ou"))
+    exploration_noise: float = td3.setting(
+        0.1,
+        "standard deviation of the exploration noise (with per-env, the largest), as a fraction of "
+        "half the action range; 0 for none",
+    )
+    min_noise: float = td3.setting(
+        0.001,
+        "smallest standard deviation of exploration noise that an env may draw",
+        needs=("exploration", "per-env"),
+    )
+    ou_theta: float = td3.setting(
+        0.15,
+        "fraction by which Ornstein-Uhlenbeck noise decays towards 0 in a step",
+        most=1,
+        needs=("exploration", "ou"),
+    )
     noise_decay_steps: int = td3.setting(
-        0, "steps over which σ falls linearly", needs=("exploration", "gaussian", "ou")
+        0,
+        "steps over which the exploration noise falls linearly to noise_floor; 0 keeps it constant",
+        needs=("exploration", "gaussian", "ou"),
     )
     noise_floor: float = td3.setting(
-        0.1, "the share of σ that is left then", most=1, needs=("noise_decay_steps",)
+        0.1,
+        "fraction of exploration_noise that is left after its decay",
+        most=1,
+        needs=("noise_decay_steps",),
     )
     average_updates: int = td3.setting(
-        0, "evaluate and save the actor's weights averaged over about this many updates"
+        0,
+        "evaluate and save a moving average of the actor's weights, over about this many updates; "
+        "0 takes the actor itself",
     )
-    prune_sparsity: float = td3.setting(0.0, "prune until this share of the actor is zero", most=1)
+    prune_sparsity: float = td3.setting(
+        0.0,
+        "prune the actor's smallest weights until this fraction is zero; 0 for no pruning",
+        most=1,
+    )
     prune_amount: float = td3.setting(
         0.1,
-        "the survivors' share that a round takes",
+        "fraction of the remaining weights that a round of pruning removes",
         positive=True,
         most=1,
         needs=("prune_sparsity",),
     )
     prune_start: int = td3.setting(
-        100_000, "the step of the first round", needs=("prune_sparsity",)
+        100_000, "step of the first round of pruning", needs=("prune_sparsity",)
     )
     prune_every: int = td3.setting(
-        10_000, "steps between rounds", positive=True, needs=("prune_sparsity",)
+        10_000, "steps between rounds of pruning", positive=True, needs=("prune_sparsity",)
     )
 
     def make_learner(
@@ -76,6 +115,7 @@ class ActorCriticRecipe(td3.OffPolicyRecipe, section="Actor and critics"):
         return td3.TD3Learner(loss, **self.learner_arguments())
 
     def make_critics(self, architecture: td3.Architecture) -> list[TensorDictModule]:
+        """Return the critics that the loss is given."""
         return [self.make_critic(architecture)]
 
     def make_critic(self, architecture: td3.Architecture, **options: Any) -> TensorDictModule:
@@ -83,6 +123,7 @@ class ActorCriticRecipe(td3.OffPolicyRecipe, section="Actor and critics"):
         return super().make_critic(replace(architecture, hidden_sizes=widths), **options)
 
     def loss_arguments(self) -> dict[str, Any]:
+        """Return the keywords for `self.loss`, besides `action_spec`."""
         huber = {"loss_function": "smooth_l1"} if self.replay == "lap" else {}
         has_own_noise = "target_noise" in getattr(self.loss, "keywords", ())
         return {"gamma": self.gamma, **huber, **({} if has_own_noise else self.smoothing())}
@@ -92,6 +133,7 @@ class ActorCriticRecipe(td3.OffPolicyRecipe, section="Actor and critics"):
         return {"policy_noise": 0}
 
     def learner_arguments(self) -> dict[str, Any]:
+        """Return the keywords for `TD3Learner`."""
         import torch
 
         if self.bf16 and not self.device.startswith("cuda"):

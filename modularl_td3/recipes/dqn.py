@@ -17,18 +17,24 @@ class DQNRecipe(td3.OffPolicyRecipe, section="DQN"):
 
     discrete = True
 
-    double_dqn: bool = td3.setting(True, "let the online network choose the target's action")
-    max_grad_norm: float = td3.setting(10.0, "clip each network's gradient to this norm")
-    epsilon: float = td3.setting(1.0, "the first chance of a random action", most=1)
-    final_epsilon: float = td3.setting(0.05, "the last", most=1)
+    double_dqn: bool = td3.setting(
+        True, "Double DQN: the online network chooses the action that the target network values"
+    )
+    max_grad_norm: float = td3.setting(
+        10.0, "clip the Q network's gradient to this norm; 0 for no clipping"
+    )
+    epsilon: float = td3.setting(1.0, "probability of a random action at the start", most=1)
+    final_epsilon: float = td3.setting(
+        0.05, "probability of a random action after epsilon_decay_steps", most=1
+    )
     epsilon_decay_steps: int = td3.setting(
-        100_000, "steps from the one to the other", positive=True
+        100_000, "steps over which epsilon moves linearly to final_epsilon", positive=True
     )
 
     updates_per_step = 0.25
     actor: Callable = td3.setting(
         "modularl_td3:make_q_network",
-        "the function that builds the Q network",
+        "the function that builds the Q network from an Architecture",
         writes=("action_value", "action"),
     )
     critic: ClassVar = None  # type: ignore[misc, assignment]

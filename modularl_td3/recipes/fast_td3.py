@@ -24,11 +24,19 @@ CROWDED_EDGE = 0.2  # of the targets' probability, on the two outermost atoms
 
 
 class FastTD3Recipe(td3.TD3Recipe, section="Categorical critics"):
-    """The recipe `fast-td3`, sized for a GPU. What it leaves None follows the rest of the run."""
+    """The recipe `fast-td3`: categorical critics, many envs and large batches, sized for a GPU."""
 
-    atoms: int = td3.setting(101, "returns that a critic gives a probability", least=2)
-    v_min: float = td3.setting(-250.0, "the lowest of them", least=-math.inf)
-    v_max: float = td3.setting(250.0, "the highest of them", least=-math.inf)
+    atoms: int = td3.setting(
+        101, "number of evenly spaced returns in a critic's distribution", least=2
+    )
+    v_min: float = td3.setting(
+        -250.0, "lowest return that a critic can represent; lower ones are clipped", least=-math.inf
+    )
+    v_max: float = td3.setting(
+        250.0,
+        "highest return that a critic can represent; higher ones are clipped",
+        least=-math.inf,
+    )
 
     loss = "modularl_td3:CategoricalTD3Loss"  # type: ignore[assignment]
     steps: int = 50_000_000
@@ -37,16 +45,36 @@ class FastTD3Recipe(td3.TD3Recipe, section="Categorical critics"):
     hidden_sizes: tuple[int, ...] = (512, 256, 128)
     normalize = True
     tau = 0.1
-    buffer_size = None
-    warmup_steps = None
-    updates_per_step = None
     optimizer = "adamw"
-    bf16 = None
     actor_weight_decay = 0.1
     critic_weight_decay = 0.1
     exploration = "per-env"
     exploration_noise = 0.4
     policy_noise = 0.001
+
+    # Declared again, as `derived` gives them other values than their first texts say.
+    buffer_size: int | None = td3.setting(
+        None,
+        "capacity of the replay buffer; if unset, 1,024 transitions an env, and at least a million",
+        positive=True,
+    )
+    warmup_steps: int | None = td3.setting(
+        None, "steps collected before learning starts; if unset, 10 an env"
+    )
+    updates_per_step: float | None = td3.setting(
+        None, "critic updates for each collected transition; if unset, 2 / num_envs"
+    )
+    critic_hidden_sizes: tuple[int, ...] | None = td3.setting(
+        None, "widths of the critics' hidden layers; if unset, twice hidden_sizes", positive=True
+    )
+    bf16: bool | None = td3.setting(
+        None, "run the networks in bfloat16 during updates; if unset, on from the Ampere GPUs up"
+    )
+    eval_every: int | None = td3.setting(
+        None,
+        f"steps between evaluations; 0 for none; if unset, enough for at most "
+        f"{MOST_EVALUATIONS_ON_CPU} evaluations on a CPU and {MOST_EVALUATIONS_ON_GPU} on a GPU",
+    )
 
     presets: ClassVar = {
         "Pendulum-v1": {"steps": 100_000, "gamma": 0.98, "v_min": -600, "v_max": 20},
@@ -85,7 +113,7 @@ class FastTD3Recipe(td3.TD3Recipe, section="Categorical critics"):
     def loss_arguments(self) -> dict[str, Any]:
         if self.replay == "lap":
             raise td3.InputError(
-                f"lap needs a Huber loss, which {self.recipe} has not. Use replay prioritized."
+                f"lap needs a Huber loss, which {self.recipe} lacks. Use replay prioritized."
             )
         support = {"atoms": self.atoms, "v_min": self.v_min, "v_max": self.v_max}
         return super().loss_arguments() | support

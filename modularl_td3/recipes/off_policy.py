@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 class OffPolicyRecipe(LoggedDataRecipe, section="Replay"):
     """A `Recipe` whose learner draws from a replay buffer, after a warm-up of random actions.
 
-    A subclass writes `make_learner`, and gets n-step returns, priorities and the further memories.
+    A subclass writes `make_learner`, and gets n-step returns, priorities, hindsight, the recent and
+    success buffers, and offline training, of which `self.offline` tells it.
 
     >>> import modularl_td3 as td3
     >>> from torchrl.objectives import DDPGLoss
@@ -37,56 +38,104 @@ class OffPolicyRecipe(LoggedDataRecipe, section="Replay"):
     ...         return td3.GaussianNoise(action_spec)
     """
 
-    tau: float = setting(0.005, "how far a target network moves", positive=True, most=1)
-    buffer_size: int | None = setting(1_000_000, "transitions in the main memory", positive=True)
-    warmup_steps: int | None = setting(10_000, "steps of random actions before learning starts")
-    updates_per_step: float | None = setting(1.0, "critic updates per collected transition")
-    update_every: int = setting(1, "steps between bursts of those updates", positive=True)
-    n_steps: int = setting(1, "rewards summed before bootstrapping", positive=True)
+    tau: float = setting(
+        0.005,
+        "fraction of the way that a soft update moves the target networks",
+        positive=True,
+        most=1,
+    )
+    buffer_size: int | None = setting(
+        1_000_000, "capacity of the replay buffer, in transitions", positive=True
+    )
+    warmup_steps: int | None = setting(
+        10_000, "steps collected before learning starts, with random actions or those of init_from"
+    )
+    updates_per_step: float | None = setting(
+        1.0, "critic updates for each collected transition; may be a fraction"
+    )
+    update_every: int = setting(
+        1, "steps between bursts of updates; their total stays the same", positive=True
+    )
+    n_steps: int = setting(
+        1, "rewards that a target sums before it bootstraps; 1 for one-step targets", positive=True
+    )
     drop_time_outs: bool = setting(
-        False, "leave out steps cut by a time limit, if a simulator hides where they led"
+        False,
+        "accept a simulator that hides final observations, by leaving out the steps that a time "
+        "limit ends",
     )
     replay: str = setting(
-        "uniform", "how the main memory is sampled", choices=("uniform", "prioritized", "lap")
+        "uniform",
+        "how the replay buffer is sampled: uniformly, by TD error with importance weights, or by "
+        "loss-adjusted priorities with a Huber loss",
+        choices=("uniform", "prioritized", "lap"),
     )
     priority_alpha: float | None = setting(
         None,
-        "the priorities' exponent (0.6, or 0.4 for lap)",
+        "exponent of the replay priorities, where 0 is uniform; if unset, 0.6, or 0.4 with lap",
         needs=("replay", "prioritized", "lap"),
     )
     priority_beta: float = setting(
-        0.4, "the importance weights' first exponent", most=1, needs=("replay", "prioritized")
+        0.4,
+        "exponent of the importance weights at the start; 1 corrects fully",
+        most=1,
+        needs=("replay", "prioritized"),
     )
     priority_anneal_updates: int = setting(
-        1_000_000, "updates over which it rises to 1", needs=("replay", "prioritized")
+        1_000_000,
+        "updates over which priority_beta rises to 1; 0 keeps it constant",
+        needs=("replay", "prioritized"),
     )
-    hindsight: int = setting(0, "copies of each step with a goal that was reached later", most=64)
+    hindsight: int = setting(
+        0,
+        "hindsight experience replay: copies of each transition with a goal that was reached "
+        "later; 0 for none",
+        most=64,
+    )
     image_shift: int | None = setting(
-        None, "the most pixels that a sampled image is shifted by (its shorter side / 21)"
+        None,
+        "largest random shift of sampled images, in pixels; 0 for none; if unset, 1/21 of the "
+        "shorter side",
     )
-    recent_updates_per_step: float = setting(0.0, "further updates from the recent memory")
+    recent_updates_per_step: float = setting(
+        0.0,
+        "extra updates for each collected transition, from a buffer of the newest ones; 0 for none",
+    )
     recent_share: float = setting(
         0.01,
-        "its size, as a share of buffer_size",
+        "capacity of the buffer of newest transitions, as a fraction of buffer_size",
         positive=True,
         most=1,
         needs=("recent_updates_per_step",),
     )
-    success_updates_per_step: float = setting(0.0, "further updates from the success memory")
+    success_updates_per_step: float = setting(
+        0.0,
+        "extra updates for each collected transition, from a buffer of those that led to a "
+        "success; 0 for none",
+    )
     success_size: int = setting(
-        10_000, "its transitions", positive=True, needs=("success_updates_per_step",)
+        10_000,
+        "capacity of the success buffer, in transitions",
+        positive=True,
+        needs=("success_updates_per_step",),
     )
     success_window: int = setting(
-        10, "the steps that a success copies", positive=True, needs=("success_updates_per_step",)
+        10,
+        "steps up to and including a success that enter the success buffer",
+        positive=True,
+        needs=("success_updates_per_step",),
     )
     success_predicate: str | None = setting(
         None,
-        "module:function(), from a batch to bools (reward > 0)",
+        "module:function() that says which steps of a batch are successes; if unset, those with a "
+        "positive reward",
         needs=("success_updates_per_step",),
         takes_objects=True,
     )
     prefill: str | None = setting(
-        None, "a torch.save'd dict of transitions to start from", takes_objects=True
+        None,
+        "transitions to put in the replay buffer first: a dict of tensors saved with torch.save",
+        takes_objects=True,
     )
 
     def derived(self, num_envs: int) -> dict[str, Any]:
@@ -126,7 +175,7 @@ class OffPolicyRecipe(LoggedDataRecipe, section="Replay"):
         )
 
     def fill_replay(self, algorithm: OffPolicy, spaces: Spaces) -> TensorDictBase | None:
-        from modularl_td3.recipes.memories import read_transitions
+        from modularl_td3.recipes.prefill import read_transitions
 
         if self.prefill is None:
             return None

@@ -21,27 +21,39 @@ CART_POLE = {
 
 
 class PPORecipe(td3.Recipe, section="PPO"):
-    """The recipe `ppo-transformer`."""
+    """The recipe `ppo-transformer`: PPO for discrete actions, on a history of observations."""
 
     discrete = True
 
-    actor_lr: float | None = td3.setting(3e-4, "the actor's learning rate", splits="lr")
-    critic_lr: float | None = td3.setting(1e-3, "the critic's learning rate", splits="lr")
-    max_grad_norm: float = td3.setting(0.5, "clip each network's gradient to this norm")
-    gae_lambda: float = td3.setting(0.95, "λ of the advantage estimate", most=1)
-    clip_epsilon: float = td3.setting(0.2, "how far a probability ratio counts", positive=True)
-    entropy_weight: float = td3.setting(0.01, "the weight of the entropy bonus")
-    epochs: int = td3.setting(10, "passes over each collected batch", positive=True)
+    actor_lr: float | None = td3.setting(
+        3e-4, "learning rate of the actor; giving lr replaces this default", splits="lr"
+    )
+    critic_lr: float | None = td3.setting(
+        1e-3, "learning rate of the critic; giving lr replaces this default", splits="lr"
+    )
+    max_grad_norm: float = td3.setting(
+        0.5, "clip each network's gradient to this norm; 0 for no clipping"
+    )
+    gae_lambda: float = td3.setting(0.95, "lambda of generalised advantage estimation", most=1)
+    clip_epsilon: float = td3.setting(
+        0.2, "clip the policy's probability ratio to 1 plus or minus this", positive=True
+    )
+    entropy_weight: float = td3.setting(0.01, "weight of the entropy bonus; 0 for none")
+    epochs: int = td3.setting(
+        10, "passes over each collected batch of frames_per_batch steps", positive=True
+    )
 
     frames_per_batch: int | None = 2048
     history = 8
     actor: Callable = td3.setting(
         "modularl_td3:make_categorical_actor",
-        "the function that builds the actor",
+        "the function that builds the actor from an Architecture",
         writes=("action", "action_log_prob"),
     )
     critic: Callable = td3.setting(
-        "modularl_td3:make_value_network", "the one that builds the critic", writes=("state_value",)
+        "modularl_td3:make_value_network",
+        "the function that builds the value network from an Architecture",
+        writes=("state_value",),
     )
 
     presets: ClassVar = {"CartPole-v1": CART_POLE, "CartPoleNoVel-v1": CART_POLE}

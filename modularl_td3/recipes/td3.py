@@ -22,11 +22,19 @@ class TD3Recipe(td3.ActorCriticRecipe, section="TD3"):
     """
 
     num_critics: int = td3.setting(
-        2, "critics, of which the target takes the lowest", positive=True
+        2, "number of critics; TD3's target takes the lowest of their values", positive=True
     )
-    policy_delay: int = td3.setting(2, "critic updates for each actor update", positive=True)
-    policy_noise: float = td3.setting(0.2, "σ of the target smoothing, in half-ranges")
-    noise_clip: float = td3.setting(0.5, "its limit, in half-ranges")
+    policy_delay: int = td3.setting(2, "critic updates for each update of the actor", positive=True)
+    policy_noise: float = td3.setting(
+        0.2,
+        "standard deviation of the target smoothing noise, as a fraction of half the action range; "
+        "0 for none",
+    )
+    noise_clip: float = td3.setting(
+        0.5,
+        "clip the target smoothing noise to plus or minus this, as a fraction of half the action "
+        "range",
+    )
 
     presets: ClassVar = {
         "Pendulum-v1": PENDULUM,

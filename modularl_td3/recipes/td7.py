@@ -19,20 +19,28 @@ class TD7Recipe(td3.TD3Recipe, section="TD7"):
     """The recipe `td7`, with the defaults of the authors' code."""
 
     critic: Callable = td3.setting(
-        "modularl_td3:make_td7_critic", "the function that builds a critic, given embedding_size="
+        "modularl_td3:make_td7_critic",
+        "the function that builds a critic from an Architecture and embedding_size",
     )
     pair_encoder: Callable = td3.setting(
-        "modularl_td3:make_td7_encoder", "the function that builds the state-action encoder"
+        "modularl_td3:make_td7_encoder",
+        "the function that builds the state-action encoder from an Architecture",
     )
-    target_every: int = td3.setting(250, "updates between copies to the targets", positive=True)
+    target_every: int = td3.setting(
+        250, "updates between hard copies to the target networks", positive=True
+    )
     cloning: float | None = td3.setting(
-        None, "the weight of the pull towards stored actions (0.1 offline, else 0)"
+        None, "weight of the actor's behaviour cloning term; if unset, 0.1 offline and 0 online"
     )
     judged_episodes: int = td3.setting(
-        20, "episodes that judge a policy before it is kept; 0 turns policy checkpoints off"
+        20,
+        "training episodes that assess a policy before it is kept as the best; 0 turns policy "
+        "checkpoints off",
     )
     judging_start: int = td3.setting(
-        750_000, "the step until which one episode judges it", needs=("judged_episodes",)
+        750_000,
+        "step from which judged_episodes assess a policy; before it, one episode does",
+        needs=("judged_episodes",),
     )
 
     actor = "modularl_td3:make_td7_actor"  # type: ignore[assignment]

@@ -17,11 +17,15 @@ def setting(default: Any, help: str, **limits: Any) -> Any:
     """Declare a setting of a recipe. Its annotation gives its type.
 
     Args:
+        default: Its value unless one is given. None leaves it to the recipe's `derived`.
         help: What `--help` says of it.
-        least, most, below, positive: The limits of a number, which by default is at least 0.
+        least, most, below, positive: The limits of a number. It is at least 0 unless `least` says
+            otherwise, and `positive` excludes 0.
         choices: The values that a `str` may have.
-        needs: Another setting, then the values with which this one applies: by default any but 0.
-        splits: A setting that this one and its like divide up, as `actor_lr` does `lr`.
+        needs: A tuple of another setting's name, then the values with which this one applies: by
+            default any but 0, False and None. With another value, giving this one is refused.
+        splits: A more general setting, as `lr` is for `actor_lr`. Giving that resets this one to
+            None.
         writes: For a function that builds a network, the keys that the network must write.
 
     >>> import modularl_td3 as td3
