@@ -53,14 +53,18 @@ def resume(parser: ArgumentParser) -> None:
         metavar="STEP",
         help="the step of the checkpoint to continue from [the latest]",
     )
-    add("--device", help="where to continue: cpu, cuda or cuda:N [the run's]")
+    add("--device", metavar="NAME", help="where to continue: cpu, cuda or cuda:N [the run's]")
     add("--quiet", action="store_true", help=SETTINGS["quiet"].rule.help)
 
 
 def evaluate(parser: ArgumentParser) -> None:
     _policy(parser)
     add = parser.add_argument
-    add("--env", help="the environment to evaluate on [the run's, with its env_kwargs]")
+    add(
+        "--env",
+        metavar="ENV",
+        help="the environment to evaluate on [the run's, with its env_kwargs]",
+    )
     add_flag(
         parser,
         SETTINGS["env_kwargs"],
@@ -69,7 +73,11 @@ def evaluate(parser: ArgumentParser) -> None:
     add("--episodes", help="episodes to play [the run's eval_episodes]", **COUNT)
     add("--num-envs", help="most envs to step at once [as in training]", **COUNT)
     add("--seed", help="seed of the episodes [0]", **COUNT)
-    add("--device", help="where a simulator or tensor env runs; Gymnasium's stay on the CPU [cpu]")
+    add(
+        "--device",
+        metavar="NAME",
+        help="where a simulator or tensor env runs; Gymnasium's stay on the CPU [cpu]",
+    )
     add("--json", dest="as_json", action="store_true", help="print the returns as JSON")
     add("--video", metavar="FILE", help="record the first episode to a .mp4 or .gif file")
 
@@ -98,7 +106,7 @@ def bench(parser: ArgumentParser) -> None:
     parser.epilog = "Without an ENV it measures Pendulum-v1, CartPole-v1 and HalfCheetah-v5."
     add = parser.add_argument
     add("named", nargs="?", metavar="ENV", help="the environment, named as for train")
-    add("--env", help="another way to give ENV")
+    add("--env", metavar="ENV", help="another way to give ENV")
     add("--num-envs", help="the numbers of parallel envs to measure [1 64 1024]", **COUNTS)
     for name in ("env_kwargs", "device", "action_limit", "drop_time_outs"):
         add_flag(parser, SETTINGS[name])

@@ -26,10 +26,9 @@ def add_settings(parser: argparse.ArgumentParser, named: Any, helps: Mapping[str
     """
     recipe, kind = find_recipe(named)
     shown = settings_of(kind)
-    parser.description = (
-        f"{parser.description} Below are the settings of the recipe {recipe}, with its defaults "
-        "in square brackets. A task's preset may change them. Add --recipe R to --help for "
-        "another recipe's. Steps are summed over all envs."
+    parser.epilog = (
+        f"These are the settings of {recipe}, with its defaults in square brackets; a task's "
+        "preset may change them. Add --recipe R to see another recipe's."
     )
     parser.add_argument("env", nargs="?", metavar="ENV", help=shown["env"].rule.help)
     parser.add_argument(

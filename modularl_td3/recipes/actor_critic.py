@@ -44,7 +44,8 @@ class ActorCriticRecipe(td3.OffPolicyRecipe, section="Actor and critics"):
     critic_weight_decay: float = td3.setting(0.0, "weight decay of the critics; 0 for none")
     optimizer: str = td3.setting(
         "adam",
-        "adam adds the weight decay to the gradient, and adamw applies it to the weights",
+        "the optimiser: Adam adds the weight decay to the gradient, and AdamW applies it to the "
+        "weights",
         choices=("adam", "adamw"),
     )
     bf16: bool | None = td3.setting(False, "run the networks in bfloat16 during updates; CUDA only")
@@ -88,7 +89,7 @@ class ActorCriticRecipe(td3.OffPolicyRecipe, section="Actor and critics"):
     )
     prune_sparsity: float = td3.setting(
         0.0,
-        "prune the actor's smallest weights until this fraction is zero; 0 for no pruning",
+        "prune until this fraction of the actor's trainable weights is zero; 0 for no pruning",
         most=1,
     )
     prune_amount: float = td3.setting(
@@ -104,6 +105,10 @@ class ActorCriticRecipe(td3.OffPolicyRecipe, section="Actor and critics"):
     prune_every: int = td3.setting(
         10_000, "steps between rounds of pruning", positive=True, needs=("prune_sparsity",)
     )
+
+    def unused(self) -> dict[str, td3.Unused]:
+        noise = ("exploration", "exploration_noise") if self.offline else ()
+        return super().unused() | dict.fromkeys(noise, td3.Unused(None, "offline", "false"))
 
     def make_learner(
         self, actor: TensorDictModule, architecture: td3.Architecture, action_spec: TensorSpec

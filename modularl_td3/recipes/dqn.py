@@ -57,6 +57,10 @@ class DQNRecipe(td3.OffPolicyRecipe, section="DQN"):
         }
     }
 
+    def unused(self) -> dict[str, td3.Unused]:
+        noise = ("epsilon", "final_epsilon", "epsilon_decay_steps") if self.offline else ()
+        return super().unused() | dict.fromkeys(noise, td3.Unused(None, "offline", "false"))
+
     def make_learner(
         self, actor: TensorDictModule, architecture: td3.Architecture, action_spec: TensorSpec
     ) -> td3.DQNLearner:

@@ -68,11 +68,11 @@ class FastTD3Recipe(td3.TD3Recipe, section="Categorical critics"):
         None, "widths of the critics' hidden layers; if unset, twice hidden_sizes", positive=True
     )
     bf16: bool | None = td3.setting(
-        None, "run the networks in bfloat16 during updates; if unset, on from the Ampere GPUs up"
+        None, "run the networks in bfloat16 during updates; if unset, on for Ampere or newer GPUs"
     )
     eval_every: int | None = td3.setting(
         None,
-        f"steps between evaluations; 0 for none; if unset, enough for at most "
+        "steps between evaluations; 0 for none; if unset, long enough for at most "
         f"{MOST_EVALUATIONS_ON_CPU} evaluations on a CPU and {MOST_EVALUATIONS_ON_GPU} on a GPU",
     )
 

@@ -127,8 +127,8 @@ class OffPolicyRecipe(LoggedDataRecipe, section="Replay"):
     )
     success_predicate: str | None = setting(
         None,
-        "module:function() that says which steps of a batch are successes; if unset, those with a "
-        "positive reward",
+        "a function, as module:function(), that says which steps of a batch are successes; if "
+        "unset, those with a positive reward",
         needs=("success_updates_per_step",),
         takes_objects=True,
     )

@@ -56,6 +56,10 @@ class TD7Recipe(td3.TD3Recipe, section="TD7"):
         one_step = {"frames_per_batch": num_envs} if self.judged_episodes else {}
         return super().derived(num_envs) | one_step | {"cloning": 0.1 if self.offline else 0.0}
 
+    def unused(self) -> dict[str, td3.Unused]:
+        own = {"judged_episodes": td3.Unused(0, "offline", "false")} if self.offline else {}
+        return super().unused() | own
+
     def make_learner(
         self, actor: TensorDictModule, architecture: td3.Architecture, action_spec: TensorSpec
     ) -> td3.TD3Learner:
@@ -76,15 +80,17 @@ class TD7Recipe(td3.TD3Recipe, section="TD7"):
     def make_keeper(self, actor: TensorDictModule) -> td3.PolicyKeeper:
         if not self.judged_episodes:
             return super().make_keeper(actor)
-        if self.average_updates:
-            raise td3.InputError(
-                "td7 keeps its best policy, not an average. Leave average_updates out, "
-                "or set judged_episodes to 0."
-            )
+        for name, kept in ("average_updates", "an average"), ("prune_sparsity", "the last pruned"):
+            if getattr(self, name):
+                raise td3.InputError(
+                    f"td7 keeps its best policy, not {kept}. Leave {name} out, "
+                    "or set judged_episodes to 0."
+                )
         return td3.PolicyCheckpoints(actor, episodes=self.judged_episodes, start=self.judging_start)
 
     def review(self, row: dict[str, float]) -> str | None:
-        if row["updates"] or row["step"] < (self.warmup_steps or 0) + LONGEST_WAIT:
+        is_late = row["step"] >= (self.warmup_steps or 0) + LONGEST_WAIT
+        if row["updates"] or not (self.judged_episodes and is_late):
             return super().review(row)
         return (
             f"At step {row['step']:,}, td7 still waits for a whole episode before it learns. "

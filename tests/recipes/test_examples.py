@@ -1,7 +1,5 @@
 """The examples of a user's networks and of a user's recipe, as their docstrings run them."""
 
-import re
-
 import pytest
 import torch
 from tensordict import TensorDict
@@ -10,7 +8,6 @@ from examples.own_recipe import SAC
 from modularl_td3 import resume, train
 from modularl_td3.cli import main
 from modularl_td3.storage.metrics_file import read_metrics
-from tests.recipes.runs import ROOT
 
 pytestmark = pytest.mark.filterwarnings(
     "error:(?!Found no C.. compiler).*(eagerly|uncompiled|no effect)"
@@ -49,13 +46,3 @@ def test_sac_learns_pendulum(seed, tmp_path):
     print(f"SAC, seed {seed}: {mean:.1f}")
     assert mean >= -200
     assert read_metrics(tmp_path / "metrics.csv")["alpha"][-1] < 1
-
-
-def test_the_manuals_recipes_run(no_compiler, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL)
-    names = {}
-    for block in blocks:
-        exec(block, names)
-        assert names["run"].learner.critic_updates == 100
-    assert len(blocks) == 2

@@ -26,7 +26,7 @@ FILES = [
 
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.name)
 def test_a_recipe_uses_only_public_names(file):
-    manual = (ROOT / "docs" / "recipes.md").read_text()
+    manual = (ROOT / "docs" / "own-recipe.md").read_text()
     for node in ast.walk(ast.parse(file.read_text())):
         if isinstance(node, ast.ImportFrom):
             assert not node.module.startswith("modularl_td3.")
