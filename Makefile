@@ -7,7 +7,7 @@ ARGS ?= Pendulum-v1
 BIN = $(VENV)/bin
 PYTEST = OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses 2
 
-.PHONY: train test quick slow lint oldest cuda-dry-run gpu-check
+.PHONY: train test quick slow lint docs reference oldest cuda-dry-run gpu-check
 
 train: $(VENV)/.has-mujoco
 	$(BIN)/modularl-td3 train $(ARGS)
@@ -26,6 +26,12 @@ lint: $(VENV)/.has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.has-docs
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
+
+reference: $(VENV)/.has-docs
+	$(BIN)/python -m docgen
 
 oldest:
 	$(MAKE) test VENV=.venv-oldest PINS="--constraint tests/oldest.txt"
