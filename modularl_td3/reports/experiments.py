@@ -2,8 +2,12 @@
 
 import json
 from collections.abc import Sequence
+from functools import cache
 from pathlib import PurePath
 from typing import Any
+
+from modularl_td3.recipes.catalog import RECIPES
+from modularl_td3.settings.declaration import settings_of
 
 Settings = dict[str, Any]
 
@@ -12,42 +16,39 @@ INCIDENTAL_SETTINGS = frozenset(
     {"seed", "eval_every", "eval_episodes", "checkpoint_every", "log_every", "logger"}
     | {"compile", "threads", "ray_address", "quiet"}
 )
-# Settings that older runs lack, with the values that those runs were trained with. For any other,
-# to be missing is to be off: 0 or false.
-IMPLIED_SETTINGS = {
-    "activation": "relu",
-    "adam_betas": [0.9, 0.999],
-    "adam_eps": 1e-8,
-    "tf32": True,
-    "frame_stack": 3,
-    "encoder_channels": 32,
-    "encoder_size": 50,
-}
 # A user's own parts. A name always shows them, since its recipe's would mislead otherwise.
 OWN_PARTS = ("actor", "critic", "loss", "env_kwargs")
 
 
 def experiment_of(settings: Settings) -> Settings:
-    """Return the settings that count. They are equal for the runs of one experiment."""
+    """Return the settings that count. They are equal for the runs of one experiment.
+
+    A setting that is younger than a run has its default there, as it does on a resume.
+    """
     return {
         name: value
-        for name, value in settings.items()
-        if name not in INCIDENTAL_SETTINGS and value not in (IMPLIED_SETTINGS.get(name, 0), {})
+        for name, value in (_defaults(settings) | settings).items()
+        if name not in INCIDENTAL_SETTINGS and value is not False and value not in (None, {})
     }
 
 
 def task_of(settings: Settings) -> str:
-    """The environment, or for a run without one the name of its dataset."""
-    return str(settings.get("env") or PurePath(str(settings["dataset"])).name)
+    """The environment, or for a run without one its data set: a file's name or a Minari id."""
+    if env := settings.get("env"):
+        return str(env)
+    dataset = PurePath(str(settings["dataset"]))
+    return dataset.name if dataset.is_absolute() else dataset.as_posix()
 
 
 def name_among(settings: Settings, rivals: Sequence[Settings], label: str | None) -> str:
     """Return the label or the recipe, and then the settings in which a rival differs."""
 
     def differs(name: str, other: Settings) -> bool:
-        # That another recipe lacks a setting goes without saying.
-        comparable = name in other or other.get("recipe") == settings.get("recipe")
-        return comparable and experiment_of(other).get(name) != experiment.get(name)
+        # It goes without saying that another recipe lacks a setting, or has another default.
+        is_implied = other.get("recipe") != settings.get("recipe") and (
+            name not in other or (_is_default(name, settings) and _is_default(name, other))
+        )
+        return not is_implied and experiment_of(other).get(name) != experiment.get(name)
 
     experiment = experiment_of(settings)
     words = [label or str(settings.get("recipe", "td3"))]
@@ -56,6 +57,24 @@ def name_among(settings: Settings, rivals: Sequence[Settings], label: str | None
         if (label or name != "recipe") and (is_own_part or any(differs(name, r) for r in rivals)):
             words += _spelt_out(name, value)
     return " ".join(words)
+
+
+def _defaults(settings: Settings) -> Settings:
+    """A user's recipe is never imported, so its defaults are unknown."""
+    return _defaults_of(str(settings.get("recipe", "td3")))
+
+
+@cache
+def _defaults_of(recipe: str) -> Settings:
+    known = settings_of(RECIPES[recipe]) if recipe in RECIPES else {}
+    return {
+        name: list(one.default) if isinstance(one.default, tuple) else one.default
+        for name, one in known.items()
+    }
+
+
+def _is_default(name: str, settings: Settings) -> bool:
+    return settings[name] == _defaults(settings).get(name)
 
 
 def _spelt_out(name: str, value: Any) -> list[str]:

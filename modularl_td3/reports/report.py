@@ -33,6 +33,7 @@ def report(
     The picture shows learning curves, or every column when there is one run and no `metric`.
 
     Args:
+        out: The picture's file: .png, .svg, .pdf or .jpg. By default report.png.
         table: A .csv or .md file for the table.
         labels: A name for each folder.
         metric: A column of metrics.csv. By default the return.

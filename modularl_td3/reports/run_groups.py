@@ -159,5 +159,20 @@ def _read_run(folder: RunFolder, label: str | None) -> RunRecord:
         )
     if "prefill" in settings:  # each run has its own copy
         settings["prefill"] = Path(str(settings["prefill"])).name
+    if settings.get("flat_images"):  # as every run of format version 1 has, with images or without
+        settings["flat_images"] = _may_observe_images(folder)
     metrics = read_metrics(folder.metrics) if folder.metrics.exists() else {}
     return RunRecord(folder.path, settings, metrics, label)
+
+
+def _may_observe_images(folder: RunFolder) -> bool:
+    # These need torch, which most reports do without.
+    from modularl_td3.modules.architecture import Architecture
+    from modularl_td3.modules.images import is_image
+    from modularl_td3.policies.policy_file import read_policy
+
+    try:
+        description, _ = read_policy(folder.policy)
+    except InputError:
+        return True
+    return any(map(is_image, Architecture.from_json(description["architecture"]).observations))

@@ -11,6 +11,7 @@ from modularl_td3.reports.statistics import (
     chance_of_beating,
     interquartile_mean,
 )
+from modularl_td3.storage.settings_file import is_unnamed
 
 FEW_SEEDS = 5
 
@@ -55,10 +56,12 @@ def caveats(
     if {group.metric for group in groups} == {*RETURNS}:
         yield "Runs that were not evaluated stand apart, with their training return."
     for group in groups:
-        if "<lambda>" in group.env and len(group.runs) > 1:
-            yield f"Runs on {group.env} are pooled, though their lambdas may build other tasks."
-        if "<lambda>" in group.label and len(group.runs) > 1:
-            yield f"Runs of {group.label} are pooled, though their lambdas may build other parts."
+        unnamed = [name for name, value in group.runs[0].settings.items() if is_unnamed(value)]
+        if unnamed and len(group.runs) > 1:
+            yield (
+                f"Runs of {group.label} on {group.env} are pooled, though they may differ in "
+                f"{' and '.join(unnamed)}: settings.toml cannot record a lambda or an object."
+            )
         for repeats in group.by_seed():
             if len(repeats) > 1:
                 paths = ", ".join(str(run.path) for run in repeats)

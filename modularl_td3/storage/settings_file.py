@@ -46,6 +46,13 @@ def write_settings(path: str | Path, settings: Mapping[str, Any]) -> None:
         tomli_w.dump({"format_version": versions.current("settings"), **given}, file)
 
 
+def is_unnamed(value: Any) -> bool:
+    """Whether a stored value has a stand-in such as <plant:<lambda>> for what has no name."""
+    if isinstance(value, dict | list):
+        return any(map(is_unnamed, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and value.startswith("<") and value.endswith(">")
+
+
 def _plain(name: str, value: Any) -> Any:
     """Inside a table, leaving a value out would turn it into its default."""
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):

@@ -72,10 +72,40 @@ def test_a_run_that_lacks_newer_settings_is_pooled_with_those_that_act_alike(add
 
 @pytest.mark.parametrize("recipe", ["td3", "dqn", "ppo-transformer"])
 def test_a_stored_run_is_pooled_with_the_same_run_of_today(tmp_path, recipe):
-    """If not, a new setting is missing from IMPLIED_SETTINGS."""
     stored = ROOT / "tests/stored_runs/v1" / recipe
-    train(**read_settings(stored / "settings.toml"), out=tmp_path)
+    train(**read_settings(stored / "settings.toml") | {"flat_images": False}, out=tmp_path)
     assert [group.label for group in group_runs(find_runs([stored, tmp_path]))] == [recipe]
+
+
+def test_flat_images_count_where_there_are_images():
+    (run,) = find_runs([ROOT / "tests/stored_runs/v1/flat-images"])
+    assert run.settings["flat_images"]
+
+
+@pytest.mark.parametrize("name", ["image_shift", "actor_lr", "stop_at_return"])
+def test_a_zero_is_not_pooled_with_a_setting_that_was_left_out(name, add_run):
+    add_run([1]), add_run([1], seed=1, **{name: 0})
+    assert [group.label for group in group_runs(find_runs(["runs"]))] == ["td3", f"td3 {name}=0"]
+
+
+def test_names_leave_out_what_the_recipes_imply(add_run):
+    add_run([1], tau=0.005, n_steps=1), add_run([1], recipe="td3-modern", tau=0.01, n_steps=5)
+    labels = [group.label for group in group_runs(find_runs(["runs"]))]
+    assert labels == ["td3 n_steps=1", "td3-modern n_steps=5"]
+
+
+def test_minari_data_sets_of_one_name_are_no_rivals(add_run):
+    ids = ["mujoco/ant/expert-v0", "mujoco/hopper/expert-v0"]
+    for dataset in *ids, "/logs/plant.csv":
+        add_run([1], env=None, dataset=dataset)
+    assert [group.env for group in group_runs(find_runs(["runs"]))] == [*ids, "plant.csv"]
+
+
+@pytest.mark.parametrize("unnamed", [{"env": "<plant:<lambda>>"}, {"env_kwargs": "<masses>"}])
+def test_pooling_what_has_no_name_is_pointed_out(unnamed, add_run, capsys):
+    add_run([1], **unnamed), add_run([1], seed=1, **unnamed)
+    report("runs", "both.svg")
+    assert f"may differ in {next(iter(unnamed))}:" in capsys.readouterr().out
 
 
 def test_names_are_drawn_as_typed(add_run):
