@@ -15,6 +15,7 @@ import math
 import re
 import zlib
 from collections.abc import Iterator, Mapping
+from datetime import date, datetime, time
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -27,6 +28,7 @@ from modularl_td3.storage.atomic import atomic_write
 
 CHUNK_BYTES = 1 << 22
 CHECKSUM_BYTES = 4
+TIMES: dict[str, Any] = {"date": date, "datetime": datetime, "time": time}  # as TOML has them
 
 
 class UnreadableFile(Exception):
@@ -87,6 +89,8 @@ def _encode(value: Any, tensors: list[Tensor]) -> Any:
         return {"tuple": _encode(list(value), tensors)}
     if isinstance(value, list):
         return [_encode(item, tensors) for item in value]
+    if type(value) in TIMES.values():
+        return {"time": type(value).__name__, "iso": value.isoformat()}
     if value is None or isinstance(value, bool | int | float | str):
         return value
     raise TypeError(
@@ -107,6 +111,8 @@ def _decode(node: Any, file: BinaryIO) -> Any:
             return dict(_decode(items, file))
         case {"tuple": items}:
             return tuple(_decode(items, file))
+        case {"time": kind, "iso": text}:
+            return TIMES[kind].fromisoformat(text)
         case list():
             return [_decode(item, file) for item in node]
     return node

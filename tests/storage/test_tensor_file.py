@@ -1,6 +1,7 @@
 import math
 import struct
 import zlib
+from datetime import UTC, date, datetime, time
 
 import numpy as np
 import pytest
@@ -17,6 +18,11 @@ def round_trip(tmp_path):
         return read_tree(tmp_path / "file", "checkpoint")
 
     return run
+
+
+def test_the_dates_of_toml_are_kept(round_trip):
+    times = [date(2020, 1, 2), datetime(2020, 1, 2, 3, tzinfo=UTC), time(4, 5, 6, 7)]
+    assert round_trip({"time": times}) == {"time": times}
 
 
 def test_version_1_stays_readable(tmp_path):
