@@ -43,6 +43,7 @@ def sweep(
 
     Args:
         env: What `train` takes, or None if the grid has "env".
+        seeds: The seeds that each combination is trained with.
         grid: For a setting, or an entry such as "env_kwargs.g", the values to try.
         jobs: The runs at once. By default, as many as there are cores for.
         out: The sweep's folder. By default one under `runs/`, the same for the same settings.
@@ -92,14 +93,16 @@ def run_sweep(
         console.print(f"A sweep of {len(runs)} runs{done}, in {path}")
         if missing:
             executor, jobs = _executor(missing, jobs, address)
+            share = 0 if address else usable_cores() // min(jobs, len(missing))
+
+            def job(name: str) -> Job:
+                cores = max(share, cores_of(recipes[name]))
+                return Job.of(path, name, recipes[name], callback, cores)
+
             with closing(executor), DeferredSignals() as signals:
                 with SweepDisplay(steps, finished) as display:
                     schedule = Schedule(executor, display, jobs)
-                    schedule.run(
-                        missing,
-                        lambda name: Job.of(path, name, recipes[name], callback),
-                        should_stop=lambda: signals.received is not None,
-                    )
+                    schedule.run(missing, job, should_stop=lambda: signals.received is not None)
                 if signals.received:
                     console.print("Stopped and saved. The same command finishes the sweep.")
             _require_none_failed(schedule.failures, len(runs))

@@ -1,6 +1,7 @@
 """A sweep's folder. It records the settings that its runs share, so that no others get mixed in."""
 
 import itertools
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,7 +13,7 @@ from modularl_td3.launch.resolve import Values
 from modularl_td3.launch.sweep.plan import PlannedRun, recordable
 from modularl_td3.storage.atomic import atomic_write, writing
 from modularl_td3.storage.folder import LOCK_NAME, SWEEP_SETTINGS, RunFolder, folder_name
-from modularl_td3.storage.settings_file import read_settings, write_settings
+from modularl_td3.storage.settings_file import is_unnamed, read_settings, write_settings
 
 # What the same sweep may be given differently the next time.
 ADJUSTABLE = ("steps", "device", "quiet", "seed")
@@ -40,6 +41,7 @@ def sweep_folder(
     try:
         with _locked(path):
             _require_no_conflict(path, shared, runs)
+            _warn_if_unsure(path, shared)
             write_settings(path / SWEEP_SETTINGS, {"shared": shared})
             try:
                 yield path
@@ -92,6 +94,16 @@ def _default_paths(shared: Values) -> Iterator[Path]:
 def _require_no_conflict(path: Path, shared: Values, runs: Sequence[PlannedRun]) -> None:
     if conflict := _conflict(path, shared, runs):
         raise InputError(f"{path} {conflict}, or choose another --out.")
+
+
+def _warn_if_unsure(path: Path, shared: Values) -> None:
+    """Two lambdas in a loop over plants have one name, and so would find each other's runs."""
+    if (unnamed := [name for name in shared if is_unnamed(shared[name])]) and _has_runs(path):
+        warnings.warn(
+            f"The runs in {path} are taken for this sweep's, but {SWEEP_SETTINGS} cannot record a "
+            f"lambda or an object. If {' or '.join(unnamed)} has changed, choose another out.",
+            stacklevel=1,
+        )
 
 
 def _conflict(path: Path, shared: Values, runs: Sequence[PlannedRun]) -> str | None:

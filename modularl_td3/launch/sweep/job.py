@@ -62,9 +62,12 @@ class Job(NamedTuple):
     working_directory: Path
     import_path: list[str]
     parts: bytes  # pickled apart, since they load only once the import path is set
+    cores: int  # that the sweep leaves to this run
 
     @classmethod
-    def of(cls, sweep: Path, name: str, recipe: Recipe, callback: Callable | None) -> "Job":
+    def of(
+        cls, sweep: Path, name: str, recipe: Recipe, callback: Callable | None, cores: int
+    ) -> "Job":
         # The id may be registered in this process only.
         gym, env = sys.modules.get("gymnasium"), recipe.env
         spec = gym.registry.get(env) if gym and isinstance(env, str) else None
@@ -76,7 +79,7 @@ class Job(NamedTuple):
                 "devices and connections inside the function that needs them."
             ) from error
         paths = [str(Path(entry).absolute()) for entry in sys.path]
-        return cls(sweep.absolute(), name, Path.cwd(), paths, parts)
+        return cls(sweep.absolute(), name, Path.cwd(), paths, parts, cores)
 
 
 def work(job: Job, line: Line) -> Ended:
@@ -113,7 +116,7 @@ def _train(job: Job, line: Line) -> bool:
     recipe, callback, spec = pickle.loads(job.parts)
     if spec is not None:
         gym.registry[spec.id] = spec
-    folder, watcher = RunFolder(job.sweep / job.name), _Watcher(line, callback)
+    folder, watcher = RunFolder(job.sweep / job.name), _Watcher(line, callback, job.cores)
     deadline = time.monotonic() + SECONDS_FOR_LOCK
     while folder.is_busy() and time.monotonic() < deadline and not line.should_stop():
         time.sleep(SECONDS_BETWEEN_REPORTS)
@@ -134,12 +137,14 @@ def _train(job: Job, line: Line) -> bool:
 class _Watcher:
     """The callback of a run. It calls the user's, and now and then talks to the sweep."""
 
-    def __init__(self, line: Line, callback: Callable | None) -> None:
-        self._line, self._callback = line, callback
+    def __init__(self, line: Line, callback: Callable | None, cores: int) -> None:
+        self._line, self._callback, self._cores = line, callback, cores
         self._next_report = self._next_scores = 0.0
         self.has_stopped = False
 
     def __call__(self, run: Any) -> None:
+        if not self._next_report:
+            _warn_if_crowded(self._cores)
         if self._callback is not None:
             self._callback(run)
         if (now := time.monotonic()) < self._next_report:
@@ -151,6 +156,18 @@ class _Watcher:
         if self._line.should_stop() and not run.stopping:
             self.has_stopped = True
             run.stop()
+
+
+def _warn_if_crowded(cores: int) -> None:
+    """The sweep builds no environment, so it has counted no threads for an image's encoder."""
+    import torch
+
+    if (threads := torch.get_num_threads()) > cores:
+        warnings.warn(
+            f"A run takes {threads} threads, but the sweep leaves it only {cores} of the cores. "
+            "Set threads, so that the sweep knows how many runs fit.",
+            stacklevel=1,
+        )
 
 
 def _latest_scores(run: Any) -> dict[str, float]:

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from datetime import date, time
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -69,7 +70,7 @@ def recordable(value: Any) -> Any:
         return os.fspath(value)
     if isinstance(value, str) or callable(value):
         return short_name(value)
-    if isinstance(value, Real):
+    if isinstance(value, Real | date | time):
         return value
     return "None" if value is None else f"<{type(value).__name__}>"
 

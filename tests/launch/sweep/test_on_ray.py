@@ -103,6 +103,6 @@ def test_a_run_that_fits_no_node_of_a_private_ray_is_refused():
 
 
 def test_a_node_that_does_not_see_the_folder_says_so(tmp_path):
-    job = Job.of(tmp_path / "unshared", "seed=0", resolve({"env": "Pendulum-v1"}), None)
+    job = Job.of(tmp_path / "unshared", "seed=0", resolve({"env": "Pendulum-v1"}), None, 1)
     ended = work(job, line=None)
     assert ended.state == "refused" and "every node mounts" in ended.reason

@@ -1,5 +1,7 @@
 import threading
+from datetime import date
 from functools import partial
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from modularl_td3.cli import main
 from modularl_td3.cli.parser import parse
 from modularl_td3.errors import InputError
 from modularl_td3.launch.resolve import resolve
-from modularl_td3.launch.sweep import cores
+from modularl_td3.launch.sweep import cores, job
 from modularl_td3.launch.sweep.api import sweep
 from modularl_td3.launch.sweep.folder import sweep_folder
 from modularl_td3.launch.sweep.plan import plan
@@ -126,6 +128,29 @@ def test_a_folder_holds_runs_of_one_set_of_shared_settings(tmp_path):
     (tmp_path / "runs/Pendulum-v1-sweep/sweep.toml").unlink()
     with pytest.raises(InputError, match=r"no sweep\.toml"):
         claim("runs/Pendulum-v1-sweep")
+
+
+def test_dates_tell_sweeps_and_runs_apart():
+    days = [date(2020, 1, 1), date(2021, 1, 1)]
+    folders = [claim(env_kwargs={"start": day}) for day in [*days, days[0]]]
+    assert folders[0] == folders[2] != folders[1]
+    assert names({"env_kwargs.start": days})[1] == "env_kwargs.start=2021-01-01/seed=0"
+
+
+@pytest.mark.filterwarnings("error")
+def test_taking_over_the_runs_of_what_has_no_name_is_pointed_out():
+    claim(env=lambda: 1)
+    with pytest.warns(UserWarning, match="If env has changed"):
+        claim(env=lambda: 2)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_run_says_when_it_takes_more_threads_than_the_sweep_left_it(monkeypatch):
+    monkeypatch.setattr("torch.get_num_threads", lambda: 4)
+    line, run = Mock(), Mock(metrics=[])
+    job._Watcher(line, None, cores=4)(run)
+    with pytest.warns(UserWarning, match="takes 4 threads, but the sweep leaves it only 2"):
+        job._Watcher(line, None, cores=2)(run)
 
 
 def test_one_process_runs_a_sweep():
