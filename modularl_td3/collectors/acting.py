@@ -35,7 +35,7 @@ def in_eval_mode(policy: Policy) -> Iterator[None]:
             part.training = True
 
 
-def memory_keys(policy: Policy) -> list[Key]:
+def hidden_keys(policy: Policy) -> list[Key]:
     """The keys that a recurrent policy writes under "next", to read them a step later."""
     written = [key for key in getattr(policy, "out_keys", ()) if isinstance(key, tuple)]
     return [key[1] if len(key) == 2 else key[1:] for key in written if key[0] == "next"]

@@ -23,8 +23,8 @@ from modularl_td3.errors import InputError
 class DeviceCollector(BaseCollector):
     """Collects [env, time] batches like TorchRL's `Collector`, without its cost per step.
 
-    On a tensor environment the policy, the step and the reset are one compiled call that never
-    reads the host. On any other environment the policy alone is compiled.
+    On a tensor environment the policy, the step and the reset are one compiled call with no
+    GPU synchronisation. On any other environment the policy alone is compiled.
 
     Args:
         env: A TorchRL environment, best one from `make_env`. It is reset here.
@@ -128,7 +128,7 @@ class DeviceCollector(BaseCollector):
         return self._snapshot() is not None
 
     def state_dict(self) -> dict[str, Any]:
-        """Copy all but torch's global RNG, as nested dicts of tensors and primitives."""
+        """Return the collector's and the env's state as nested dicts, without the global RNG."""
         snapshot = self._snapshot()
         is_module = isinstance(self.policy, nn.Module)
         return {
@@ -141,6 +141,7 @@ class DeviceCollector(BaseCollector):
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Go on from what `state_dict` returned. An env that is not `restorable` is reset."""
         if len(state_dict["traj_ids"]) != self.num_envs:
             raise InputError(
                 f"the collector's state is of {len(state_dict['traj_ids'])} environments, but "
@@ -158,13 +159,14 @@ class DeviceCollector(BaseCollector):
             self.reset()
 
     def check_health(self) -> None:
-        """Raise `RunError` if the env reports a broken simulation. May read the host."""
+        """Raise `RunError` if the env reports a broken simulation. It may wait for the GPU."""
         if hasattr(self.env, "check_health"):  # a TransformedEnv hands this on to its base
             self.env.check_health()
 
     def shutdown(
         self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True
     ) -> None:
+        """Close the environment, unless `close_env` is False."""
         if close_env:
             self.env.close(raise_if_closed=False)
 

@@ -11,7 +11,7 @@ from torchrl.envs import EnvBase
 
 from modularl_td3 import devices
 from modularl_td3.capture import Captured
-from modularl_td3.collectors.acting import Policy, act, memory_keys, modules, under_next
+from modularl_td3.collectors.acting import Policy, act, hidden_keys, modules, under_next
 from modularl_td3.collectors.tape import Tape
 from modularl_td3.columns import Columns, flat
 from modularl_td3.envs.base import DONE_KEYS, BatchedEnv, Outcome, step_entries
@@ -47,12 +47,12 @@ class BatchedRollout(ABC):
     """Drives a `BatchedEnv` with bare tensors, and builds one TensorDict at the end."""
 
     inputs: Columns  # the observations and is_init that the policy sees next; changed in place
-    _captured: Captured  # takes the memory, and returns what the policy wrote
+    _captured: Captured  # takes the hidden state, and returns what the policy wrote
 
     def __init__(self, env: BatchedEnv, policy: Policy, traj_ids: Tensor) -> None:
         self.env, self.policy, self.traj_ids = env, policy, traj_ids
-        self._memory_keys = memory_keys(policy)
-        self._memory: Columns = {}  # of a recurrent policy
+        self._hidden_keys = hidden_keys(policy)
+        self._hidden: Columns = {}  # of a recurrent policy
         self._action_spec = env.full_action_spec["action"]
 
     def reset(self, mask: Tensor) -> None:
@@ -63,38 +63,38 @@ class BatchedRollout(ABC):
         with self._captured.repeating():
             entries, written = self._run(steps)
         for key, last in written[-1].items():
-            # A recurrent policy's very first step has no memory to read.
+            # A recurrent policy's very first step has no hidden state to read.
             entries[key] = torch.stack([row.get(key, 0 * last) for row in written], dim=1)
         shape = torch.Size((self.env.num_envs, steps))
         return assemble(entries, shape, self.traj_ids.device)
 
     def save(self) -> dict[str, Any]:
-        return TensorDict(self.inputs | self._memory).clone().to_dict()
+        return TensorDict(self.inputs | self._hidden).clone().to_dict()
 
     def load(self, saved: dict[str, Any]) -> None:
         entries = flat(TensorDict(saved).to(self.env.device).clone())
         self._set_inputs(entries)
-        self._memory = {key: entries[key] for key in self._memory_keys if key in entries}
+        self._hidden = {key: entries[key] for key in self._hidden_keys if key in entries}
 
     @abstractmethod
     def _run(self, steps: int) -> tuple[Columns, list[Columns]]:
         """Return the usual entries as [env, time], and what else the policy wrote at each step."""
 
     def _call(self) -> Columns:
-        if not self._memory_keys:
+        if not self._hidden_keys:
             return self._captured()
-        # The first step runs eagerly: the memory has a shape only once the policy has written it.
-        written = (self._captured if self._memory else self._captured.step)(self._memory)
-        self._memory = {key: written[under_next(key)] for key in self._memory_keys}
+        # The first step runs eagerly: the hidden state has a shape only once it is written.
+        written = (self._captured if self._hidden else self._captured.step)(self._hidden)
+        self._hidden = {key: written[under_next(key)] for key in self._hidden_keys}
         return written
 
-    def _decide(self, memory: Columns | None = None) -> Columns:
+    def _decide(self, hidden: Columns | None = None) -> Columns:
         is_init = self.inputs["is_init"]
-        memory = {
+        hidden = {
             key: value.masked_fill(is_init.reshape(-1, *[1] * (value.ndim - 1)), 0)
-            for key, value in (memory or {}).items()
+            for key, value in (hidden or {}).items()
         }
-        written = act(self.policy, self.inputs | memory, self.env.batch_size)
+        written = act(self.policy, self.inputs | hidden, self.env.batch_size)
         action, spec = written.get("action"), self._action_spec
         if action is None or (action.shape, action.dtype) != (spec.shape, spec.dtype):
             found = {key: (list(value.shape), value.dtype) for key, value in written.items()}
@@ -102,7 +102,7 @@ class BatchedRollout(ABC):
                 f"the policy must write an 'action' of shape {list(spec.shape)} and dtype "
                 f"{spec.dtype}, but wrote {found}."
             )
-        return memory | written
+        return hidden | written
 
     def _set_inputs(self, entries: Columns) -> None:
         for key, tensor in self.inputs.items():
@@ -143,8 +143,8 @@ class TapeRollout(BatchedRollout):
                 entries[key] = torch.zeros_like(entries["is_init"])
         return entries, written
 
-    def _whole_step(self, *memory: Columns) -> Columns:
-        return self._apply(self._decide(*memory))
+    def _whole_step(self, *hidden: Columns) -> Columns:
+        return self._apply(self._decide(*hidden))
 
     def _apply(self, written: Columns) -> Columns:
         action = written.pop("action")
@@ -191,8 +191,8 @@ class StagedRollout(TapeRollout):
         self._after_restart()
         return written
 
-    def _act(self, *memory: Columns) -> Columns:
-        written = self._decide(*memory)
+    def _act(self, *hidden: Columns) -> Columns:
+        written = self._decide(*hidden)
         self.env.begin_step(self._action.copy_(written.pop("action")).clone())
         return written
 
@@ -230,7 +230,7 @@ class ArrayRollout(BatchedRollout):
         env, step_env, action, is_init = self.env, self.env.step_arrays, self._action, self._is_init
         arrays: dict[Any, np.ndarray] = {}
         before, after = (_tracks(live, steps, arrays) for live in (self._before, self._after))
-        call, written = self._call if self._memory_keys else self._captured, []
+        call, written = self._call if self._hidden_keys else self._captured, []
         for step in range(steps):
             written.append(call())
             for track, live in before:
@@ -247,8 +247,8 @@ class ArrayRollout(BatchedRollout):
         arrays |= {key: np.zeros(done.shape, np.bool_) for key in NEVER_SET}
         return {key: torch.from_numpy(array) for key, array in arrays.items()}, written
 
-    def _choose(self, *memory: Columns) -> Columns:
-        written = self._decide(*memory)
+    def _choose(self, *hidden: Columns) -> Columns:
+        written = self._decide(*hidden)
         self._chosen.copy_(written.pop("action"))  # a result would be a new tensor at every step
         return written
 
@@ -259,7 +259,7 @@ class TorchRLRollout:
     def __init__(self, env: EnvBase, policy: Policy, traj_ids: Tensor, compile: bool) -> None:
         self.env, self.traj_ids = env, traj_ids
         self._known = [*env.observation_keys, *env.state_keys, *env.done_keys]
-        for key in memory_keys(policy):
+        for key in hidden_keys(policy):
             if key not in self._known:
                 raise InputError(
                     f"the policy carries {key!r} from step to step, but the env has no such entry. "

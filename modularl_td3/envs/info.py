@@ -61,7 +61,7 @@ class InfoMeans:
 
     def __init__(self) -> None:
         self._totals: Totals = {}
-        self._on_device: dict[tuple, Tensor] = {}  # [2, names], until the host asks
+        self._on_device: dict[tuple, Tensor] = {}  # [2, names], until a row is logged
 
     def add(self, scalars: Mapping[str, float]) -> None:
         for name, value in scalars.items():

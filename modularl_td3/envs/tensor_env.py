@@ -21,7 +21,13 @@ class TensorEnv(BatchedEnv):
     """A task written as three functions of a state whose tensors have one row per environment.
 
     This class adds the time limit, masked resets, seeding and snapshots. The functions must not
-    read tensors on the host (use `torch.where`, not `if`), so that they can be compiled.
+    turn a tensor into a Python value (use `torch.where`, not `if` or `.item()`), so that they can
+    be compiled.
+
+    Attributes:
+        observation_space: The Gymnasium space of one environment's observations.
+        action_space: The Gymnasium space of one environment's actions.
+        max_episode_steps: The time limit, or None.
 
     >>> class Slider(TensorEnv):
     ...     observation_space = spaces.Box(-10, 10, (1,))

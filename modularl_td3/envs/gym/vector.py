@@ -199,7 +199,7 @@ def _row_of(finals: Any, row: int) -> Any:
 
 
 def _allow_masked_resets(env: Any) -> VectorEnv:
-    """Mend the two parts of Gymnasium itself that cannot reset single rows."""
+    """Fix the two parts of Gymnasium itself that cannot reset single rows."""
     if isinstance(env, VectorWrapper):
         env.env = _allow_masked_resets(env.env)
         if isinstance(env, NormalizeObservation):

@@ -55,7 +55,7 @@ def inspect_worlds(
 
 
 def raise_on_faults(faults: Tensor, task: str) -> None:
-    """Read the bits on the host, and name the first cause."""
+    """Copy the bits to the CPU, and name the first cause."""
     faults = faults.cpu()
     for bits, report in REPORTS.items():
         if worlds := (faults & bits).nonzero().flatten().tolist():

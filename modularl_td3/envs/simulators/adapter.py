@@ -45,7 +45,7 @@ def adapt_simulator(candidate: Any, device: torch.device, **options: Any) -> "Si
 
 
 class SimulatorEnv(BatchedEnv):
-    """Where the simulator resets within the step, `advance` and `restart` do not read the host.
+    """Where the simulator resets within the step, `advance` and `restart` never wait for the GPU.
 
     A terminated step whose final observation is not reported repeats the observation before it,
     which nothing bootstraps from. With `drop_time_outs` so does a time-out, or it has NaN.
@@ -193,7 +193,7 @@ class SimulatorEnv(BatchedEnv):
                 return self._read(info[key], f"info[{key!r}]")
         if self._needs_finals and self._is_trusted:
             self._missed |= ended.any()
-        elif self._needs_finals and ended.any():  # reads the host until the first episode ends
+        elif self._needs_finals and ended.any():  # synchronises until the first episode ends
             raise InputError(self._no_finals())
         return None
 
