@@ -29,6 +29,11 @@ def export(path: str | Path, file: str | Path, *, actor: ActorFactory | None = N
     It maps a batch of observations to actions. A policy with a history also takes its window,
     all zeros at an episode's start, and returns the next window after the action. The file
     describes its inputs and outputs under the name "description.json".
+
+    Args:
+        path: A run folder, a policy file, or the model.zip of Stable-Baselines3's TD3 or DDPG.
+        file: The file to write. Its suffix chooses the format.
+        actor: The function that the run was given as `actor`, if any.
     """
     file = Path(file).expanduser()
     serializers = {".pt2": _to_pt2, ".onnx": _to_onnx}

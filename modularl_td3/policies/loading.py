@@ -87,7 +87,7 @@ def evaluation_policy(actor: ActorFactory, architecture: Architecture, weights: 
     architecture = architecture.without_critic()
     if architecture.kept:
         policy = TensorDictSequential(HistoryWindow(architecture), policy)
-    return with_predict(policy, architecture.observations).eval()
+    return with_predict(policy, architecture).eval()
 
 
 def decision(actor: ActorFactory, architecture: Architecture, weights: Weights) -> TensorDictModule:
@@ -115,7 +115,7 @@ def decision(actor: ActorFactory, architecture: Architecture, weights: Weights) 
 
 
 class Deterministic(nn.Module):
-    """Any TensorDict actor as a function of tensors, without exploration or by-products."""
+    """Any TensorDict actor as a function of tensors, without exploration or other outputs."""
 
     def __init__(self, network: TensorDictModuleBase, architecture: Architecture) -> None:
         super().__init__()

@@ -11,13 +11,14 @@ from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import Tensor
 
 from modularl_td3.errors import InputError
+from modularl_td3.modules.architecture import Architecture
 from modularl_td3.modules.entries import Entry, dotted
 
 
 class Policy(TensorDictModule):
     """A trained policy: a TensorDict module with `predict` and `reset`."""
 
-    _observed: tuple[Entry, ...]
+    _architecture: Architecture  # the actor's alone
     _starts: np.ndarray | None = None  # which episodes the next call starts; None is all
     _state: Mapping[NestedKey, Tensor] = {}  # a recurrent actor's
 
@@ -25,9 +26,10 @@ class Policy(TensorDictModule):
         """Return the action for one observation as Gymnasium gives it, or for a batch of them.
 
         A policy with a history, a stack of frames or a recurrent state takes each call for the
-        next step of the same episodes, until `reset`.
+        next step of the same episodes, until `reset`. A `Discrete` counts from 0, whatever its
+        space's `start`.
         """
-        arrays, batch = _arrays(observation, self._observed)
+        arrays, batch = _arrays(observation, self._architecture.observations)
         starts = np.ones(batch, bool) if self._starts is None else self._starts
         if starts.shape != batch:
             raise InputError(
@@ -138,8 +140,21 @@ def _convert(values: np.ndarray, entry: Entry, batch: tuple[int, ...]) -> np.nda
     return converted.reshape(-1, *entry.shape)
 
 
-def with_predict(policy: TensorDictModule, observed: tuple[Entry, ...]) -> Policy:
+def with_predict(policy: TensorDictModule, architecture: Architecture) -> Policy:
     """Change the module's class alone, so that its weights' names, keys and hooks stay."""
     policy.__class__ = WindowedPolicy if isinstance(policy, TensorDictSequential) else Policy
-    policy._observed = observed
+    policy._architecture = architecture
     return policy
+
+
+def architecture_of(policy: object) -> Architecture | None:
+    return policy._architecture if isinstance(policy, Policy) else None
+
+
+def take_over_episodes(policy: Policy, earlier: Policy) -> None:
+    """Let `predict` go on where that of an earlier copy of the policy stands."""
+    if earlier._starts is None:
+        return
+    policy._starts, policy._state = earlier._starts, earlier._state
+    if isinstance(policy, WindowedPolicy):
+        policy[0].load_state_dict(earlier[0].state_dict())

@@ -42,7 +42,6 @@ class SB3Model:
     actor: dict[str, Tensor]
     critic_architecture: Architecture
     critics: list[dict[str, Tensor]]
-    gamma: float
 
 
 def is_sb3_model(path: str | Path) -> bool:
@@ -143,13 +142,7 @@ def _convert(data: Mapping[str, Any], weights: Mapping[str, Tensor]) -> SB3Model
         actor,
         replace(architecture, hidden_sizes=critics[0][1][1:-1]),
         [state for state, _ in critics],
-        float(data["gamma"] if not isinstance(data["gamma"], dict) else _number(data["gamma"])),
     )
-
-
-def _number(pickled: Mapping[str, Any]) -> float:
-    """A NumPy float32, which JSON cannot hold."""
-    return np.frombuffer(pickled_bytes(pickled)[0], np.float32)[0]
 
 
 def _mlp(weights: Mapping[str, Tensor], prefix: str) -> tuple[dict[str, Tensor], tuple[int, ...]]:

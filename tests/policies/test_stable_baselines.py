@@ -87,7 +87,7 @@ def test_actor_and_critics_compute_what_the_originals_do(tmp_path, algorithm, sp
     env = make_env(lambda: played)
     ours = Architecture.from_env(env)
     assert model.architecture.observations == ours.observations
-    assert (model.architecture.action_low, model.gamma) == (ours.action_low, 0.5)
+    assert model.architecture.action_low == ours.action_low
     for _ in range(4):
         step, observation = env.reset(), played.seen[-1]
         action, _ = original.predict(observation, deterministic=True)
