@@ -89,7 +89,7 @@ class BatchedEnv(EnvBase):
         return torch.full((self.num_envs,), torch.nan)
 
     def check_health(self) -> None:
-        """Raise `RunError` if the simulation went wrong since the last check. It may synchronise."""
+        """Raise `RunError` if the simulation went wrong since the last check. May synchronise."""
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         if "_step" in tensordict:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from modularl_td3.storage import tensor_file
+from modularl_td3.storage import tensor_file, versions
 from modularl_td3.storage.tensor_file import read_tree, write_tree
 
 
@@ -25,7 +25,8 @@ def test_the_dates_of_toml_are_kept(round_trip):
     assert round_trip({"time": times}) == {"time": times}
 
 
-def test_version_1_stays_readable(tmp_path):
+def test_version_1_stays_readable(tmp_path, monkeypatch):
+    monkeypatch.setitem(versions.MIGRATIONS, "checkpoint", [])  # this tree is no run's state
     content = (
         b"modularl-td3 checkpoint 1\n"
         b'{"dict": [["w", {"tensor": "float32", "shape": [1, 2]}], '
