@@ -21,7 +21,7 @@ from modularl_td3.storage.folder import RunFolder, resume_command
 from modularl_td3.training.algorithms import Algorithm, Scalars
 from modularl_td3.training.checkpoints import Checkpoints
 from modularl_td3.training.generators import restore_generators
-from modularl_td3.training.monitor import LEARNING_MEND, Monitor
+from modularl_td3.training.monitor import LEARNING_FIX, Monitor
 from modularl_td3.training.offline import NoCollector
 from modularl_td3.training.progress import Progress
 from modularl_td3.training.records import Records, require_own_names
@@ -131,14 +131,15 @@ class Loop:
         if is_short:
             self._save()
         self._unlearned = None
-        for metrics in self.algorithm.learn(batch, step):
+        learned = self.algorithm.learn(batch, step)
+        for metrics in learned:
             self._watch(metrics)
         if not devices.is_accelerator(self._device):  # which a check would stall
             self._monitor.check()
 
         if is_due(cadence.log_every) or is_due(cadence.eval_every):
             self._log(evaluate=is_due(cadence.eval_every))
-        self._progress.update(step)
+        self._progress.update(step, has_learned=bool(learned))
         if is_short:
             self._records.save_policy(step)
         elif is_last or is_due(cadence.checkpoint_every) or self._has_reached_return():
@@ -193,7 +194,7 @@ class Loop:
         weights = self.algorithm.learner.loss.parameters()
         if not torch.stack([weight.isfinite().all() for weight in weights]).all():
             raise RunError(
-                f"At step {self.run.step:,}, a weight is NaN or infinite. {LEARNING_MEND}."
+                f"At step {self.run.step:,}, a weight is NaN or infinite. {LEARNING_FIX}."
             )
 
     def _save(self) -> None:

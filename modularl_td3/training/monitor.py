@@ -16,12 +16,12 @@ from modularl_td3.errors import InputError, RunError
 from modularl_td3.replay.steps import DONE, REWARD
 
 NEVER = 2**62
-ENV_MEND = "Fix the environment"
-LEARNING_MEND = "Learning has diverged: lower lr, or scale the rewards down"
+ENV_FIX = "Fix the environment"
+LEARNING_FIX = "Learning has diverged: lower lr, or scale the rewards down"
 
 
 class Monitor:
-    """Only `check` and `take` read the host. All sums change in place, so that graphs can add."""
+    """Only `check` and `take` wait for the GPU. Sums change in place, so that graphs can add."""
 
     def __init__(
         self,
@@ -32,14 +32,14 @@ class Monitor:
         compile: bool = True,
     ) -> None:
         def observations(*prefix: str) -> list[tuple[Any, str, str]]:
-            return [((*prefix, k), f"the environment's {k!r}", ENV_MEND) for k in observation_keys]
+            return [((*prefix, k), f"the environment's {k!r}", ENV_FIX) for k in observation_keys]
 
         # In the order in which a step makes them, so that a cause is named before its effects.
         self._sources = [
             *observations(),
-            ("action", "the policy's action", LEARNING_MEND),
+            ("action", "the policy's action", LEARNING_FIX),
             *observations("next"),
-            (REWARD, "the environment's reward", ENV_MEND),
+            (REWARD, "the environment's reward", ENV_FIX),
         ]
         self._keys = [*(key for key, *_ in self._sources), DONE]
         # The first step at which each source, and each loss, was not finite.
@@ -83,9 +83,9 @@ class Monitor:
         if min(steps) < NEVER:
             faults = [(order, *about) for order, (_, *about) in enumerate(self._sources)]
             last = len(faults)
-            faults += [(last + (n == "loss_actor"), n, LEARNING_MEND) for n in self._loss_faults]
-            step, (_, source, mend) = min(zip(steps, faults, strict=True))
-            raise RunError(f"At step {step:,}, {source} is NaN or infinite. {mend}.")
+            faults += [(last + (n == "loss_actor"), n, LEARNING_FIX) for n in self._loss_faults]
+            step, (_, source, fix) = min(zip(steps, faults, strict=True))
+            raise RunError(f"At step {step:,}, {source} is NaN or infinite. {fix}.")
 
     def take(self) -> dict[str, float]:
         """Return the means since the last call."""

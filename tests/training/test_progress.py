@@ -45,8 +45,31 @@ def test_the_success_rate_and_info_are_shown(clock, monkeypatch):
     with Progress(100, start_step=100) as progress:
         progress.note({"eval_success_rate": 0.75, "loss_actor": 1, "info/x\x1b": 0.5, "info/y": 20})
         progress.note({"info/z": 1})
-    expected = r"step 100/100  success 75%  info/x\x1b 0.5  info/y 20.0  and 1 more in metrics.csv"
-    assert output.getvalue().splitlines() == [expected]
+    info = r"info: x\x1b 0.5  y 20.0  and 1 more in metrics.csv"
+    assert output.getvalue().splitlines() == ["step 100/100  success 75%", info]
+
+
+def test_info_has_a_plain_line_once_a_minute_and_at_the_end(clock, monkeypatch):
+    output = use_console(monkeypatch, terminal=False)
+    with Progress(1000) as progress:
+        for clock.now in range(10, 140, 10):
+            progress.note({"info/x": clock.now})
+            progress.update(clock.now)
+    shown = [line for line in output.getvalue().splitlines() if "info" in line]
+    assert shown == ["info: x 60.0", "info: x 120.0", "info: x 130.0"]
+
+
+def test_the_rate_spans_whole_bursts_of_updates(clock, monkeypatch):
+    """An episode of 1,000 steps takes 5 s to collect, and its updates 15 s."""
+    output = use_console(monkeypatch, terminal=False)
+    with Progress(4000) as progress:
+        for step in range(1, 3001):
+            ends = step % 1000 == 0
+            clock.now += 0.005 + 15 * ends
+            progress.update(step, has_learned=ends)
+    lines = output.getvalue().splitlines()
+    assert all("  50 steps/s  " in line for line in lines)
+    assert [line.split()[1] for line in lines] == ["1,000/4,000", "2,000/4,000", "3,000/4,000"]
 
 
 def test_the_rate_forgets_the_compiler(clock, monkeypatch):
@@ -68,5 +91,5 @@ def test_a_terminal_gets_a_bar_with_room_for_a_spinner(clock, monkeypatch):
     text = output.getvalue()
     assert "━" in text and "Compiling: done" in text
     assert "500/1,000  return -20.0  250 steps/s  0:00:02 left" in text
-    assert "info/:fire:[b] 2" in text
+    assert "info: :fire:[b] 2" in text
     assert text.rindex("\x1b[?25h") > text.rindex("\x1b[?25l")  # the cursor is shown again

@@ -5,14 +5,9 @@ from typing import Self
 
 from rich.progress import TaskID
 
-from modularl_td3.console import console
+from modularl_td3.console import SECONDS_BETWEEN_LINES, console
 from modularl_td3.launch.sweep.job import Status
-from modularl_td3.training.progress import (
-    SECONDS_BETWEEN_LINES,
-    Bars,
-    describe_pace,
-    describe_scores,
-)
+from modularl_td3.training.progress import Bars, describe_pace, describe_scores
 
 
 class SweepDisplay:
