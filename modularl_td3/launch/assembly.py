@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,7 @@ from modularl_td3.launch.limits import require_memory
 from modularl_td3.launch.precision import require_usual_defaults, tf32_allowed
 from modularl_td3.launch.resolve import complete
 from modularl_td3.launch.simulators import fitted_to_simulator, simulator_options
+from modularl_td3.launch.threads import useful_threads
 from modularl_td3.launch.trial import tried
 from modularl_td3.recipes.base import Recipe
 from modularl_td3.recipes.catalog import RECIPES
@@ -62,9 +63,8 @@ def assembled(
             recipe = fitted_to_simulator(recipe, env, source)
             if not is_offline(recipe):
                 num_envs = max(recipe.num_envs or 1, env.batch_size[0] * (recipe.workers or 1))
-        recipe = complete(recipe, num_envs=num_envs, threads=torch.get_num_threads())
-        cleanup.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(recipe.threads or 1)
+        given_threads, available = recipe.threads, torch.get_num_threads()
+        recipe = complete(recipe, num_envs=num_envs, threads=available)
         if recipe.tf32 and device.type == "cuda":
             cleanup.enter_context(tf32_allowed())
 
@@ -78,6 +78,10 @@ def assembled(
         _require_fitting_actions(recipe, spaces)
         inheritance.require_fitting(spaces)
         require_memory(recipe, spaces)
+        threads = given_threads or min(available, useful_threads(recipe, spaces.architecture))
+        recipe = replace(recipe, threads=threads)
+        cleanup.callback(torch.set_num_threads, available)
+        torch.set_num_threads(threads)
         if trial:
             recipe = tried(recipe, spaces)
             spaces = spaces.sized_by(recipe)

@@ -4,12 +4,13 @@ import math
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise, takewhile
+from itertools import takewhile
 from typing import Any
 
 from modularl_td3.console import console
 from modularl_td3.errors import InputError, suggest
 from modularl_td3.launch.limits import require_within_limits
+from modularl_td3.launch.threads import useful_threads
 from modularl_td3.recipes.base import Recipe
 from modularl_td3.recipes.catalog import RECIPES, find_recipe
 from modularl_td3.recipes.logged_data import is_offline
@@ -19,7 +20,6 @@ from modularl_td3.settings.import_names import import_named, short_name
 Values = dict[str, Any]
 
 RAY_WORKERS = 2
-WORK_PER_THREAD = 4_000_000  # multiply-adds in a forward pass; less does not repay the waking
 
 
 def resolve(*layers: Mapping[str, Any], resuming: bool = False) -> Recipe:
@@ -80,11 +80,7 @@ def preset_of(kind: type[Recipe], env: object, device: str) -> Values:
 
 def complete(recipe: Recipe, *, num_envs: int, threads: int) -> Recipe:
     """Fill in what depends on the environments that were built, and on this machine."""
-    widths = (*recipe.hidden_sizes, 1)
-    work = sum(inputs * outputs for inputs, outputs in pairwise(widths))
-    work += 4 * recipe.history * recipe.history_size**2
-    useful = max(1, recipe.batch_size * work // WORK_PER_THREAD)
-    derived = recipe.derived(num_envs) | {"threads": min(threads, useful)}
+    derived = recipe.derived(num_envs) | {"threads": min(threads, useful_threads(recipe))}
     values: Values = {key: value for key, value in derived.items() if getattr(recipe, key) is None}
     frames = recipe.frames_per_batch or values["frames_per_batch"]
     values["frames_per_batch"] = num_envs * math.ceil(frames / num_envs)
