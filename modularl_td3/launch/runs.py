@@ -56,6 +56,8 @@ def train(
         env: What `make_env` takes, or None to train on `dataset` alone.
         recipe: A built-in recipe's name, a subclass of `Recipe`, or "module:Name".
         steps, num_envs: None takes the preset's or the recipe's, which is one env for most.
+        seed: Fixes the first weights, the noise and the episodes.
+        device: "cpu", "cuda" or "cuda:N".
         out: The run's folder. By default a new one under `runs/`.
         callback: Called with the `Run` after each batch has been learned from. It may call
             `run.stop()`. If it raises, the run is saved first.
@@ -66,6 +68,9 @@ def train(
             them alone, and its `steps` count updates. Any other mixes them into its replay buffer.
         init_from: A run's folder, a policy file or a Stable-Baselines3 model.zip to start from.
         settings: Any that `modularl-td3 train --help` lists, with underscores in their names.
+
+    Returns:
+        The `Run`, with the trained policy.
 
     >>> run = train("Pendulum-v1", steps=20_000)  # doctest: +SKIP
     >>> run.evaluate(episodes=10).mean()  # doctest: +SKIP
@@ -89,13 +94,18 @@ def resume(
     """Go on with the run in a folder, as if it had never stopped.
 
     Args:
+        path: The run's folder.
         steps: A new total for the run.
         checkpoint: The step to go on from, if not the latest.
         device: Where to go on, if not where the run was.
+        callback: As for `train`.
         quiet: Print nothing but warnings.
         objects: What the run was given that its settings file cannot name, such as a lambda, under
             the same name: `env`, `env_kwargs`, `recipe`, `actor`, `critic`, `loss`,
             `success_predicate` or `logger`.
+
+    Returns:
+        The `Run`, with the trained policy.
     """
     exit_if_imported_by_worker()
     objects = _given(**objects)

@@ -21,7 +21,7 @@ ADJUSTABLE = {
 }
 # These take other names too, so that parentheses mark a function.
 NAMED_FUNCTIONS = ("env", "success_predicate")
-PATHS = ("dataset", "init_from")
+PATHS = ("dataset", "init_from")  # unlike prefill, which is copied into the folder
 
 
 def saved_settings(recipe: Recipe) -> Values:

@@ -12,6 +12,7 @@ from torchrl.checkpoint import GlobalRNGState
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from modularl_td3.errors import InputError
+from modularl_td3.launch.earlier import adopted_settings
 from modularl_td3.launch.inspection import Inspection, made_up
 from modularl_td3.launch.resolve import (
     Values,
@@ -197,9 +198,10 @@ def _changed(recipe: Recipe) -> list[str]:
 
 
 def _is_chosen(recipe: Recipe, name: str) -> bool:
-    """Whether the value is neither a preset's nor derived."""
+    """Whether the value is neither a preset's, nor adopted from `init_from`, nor derived."""
     preset = preset_of(type(recipe), recipe.env, recipe.device) if recipe.preset else {}
-    own = recipe.derived(recipe.num_envs or 1) | preset
+    adopted = adopted_settings(recipe.init_from, type(recipe), {}) if recipe.init_from else {}
+    own = recipe.derived(recipe.num_envs or 1) | preset | adopted
     known = settings_of(type(recipe))[name]
     return name not in own or known.convert(own[name]) != getattr(recipe, name)
 

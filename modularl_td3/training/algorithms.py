@@ -72,7 +72,7 @@ class Algorithm(ABC):
         """Note that every episode was cut off after the last batch."""
 
     def status(self) -> dict[str, float]:
-        """Return the metrics that are no means. This may read the host."""
+        """Return the metrics that are no means. This may wait for the GPU."""
         return {"updates": self.learner.critic_updates}
 
     def review(self, row: dict[str, float]) -> str | None:
@@ -117,7 +117,7 @@ class OnPolicy(Algorithm):
 
 class OffPolicy(Algorithm):
     learner: Learner
-    log: LogSummary | None = None  # of the data set in its memories, if any
+    log: LogSummary | None = None  # of the data set in its replay buffer, if any
 
     def __init__(
         self,
@@ -152,7 +152,7 @@ class OffPolicy(Algorithm):
     def status(self) -> dict[str, float]:
         status = super().status() | ({"sparsity": self._pruner.sparsity} if self._pruner else {})
         if self.log:
-            status |= self.log.errors(self.network, self.learner.loss, self.architecture)
+            status |= self.log.errors(self.keeper.policy, self.learner.loss, self.architecture)
         return status
 
     def review(self, row: dict[str, float]) -> str | None:

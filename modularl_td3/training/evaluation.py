@@ -14,6 +14,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 from torchrl.checkpoint import GlobalRNGState
+from torchrl.data import Bounded, Categorical, TensorSpec
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from modularl_td3 import checks
@@ -27,7 +28,9 @@ from modularl_td3.envs.make import (
     make_evaluation_env,
     resolve_device,
 )
-from modularl_td3.errors import RunError
+from modularl_td3.errors import InputError, RunError
+from modularl_td3.modules.architecture import Architecture
+from modularl_td3.policies.predicting import architecture_of
 from modularl_td3.policies.video import recording
 
 MOST_PARALLEL_EPISODES = 64
@@ -92,6 +95,8 @@ def score(
             render=video is not None,
         )
         stack.callback(env.close, raise_if_closed=False)
+        if trained := architecture_of(policy):
+            _check_actions(trained, env.action_spec[0].to("cpu"))
         policy = copy.deepcopy(policy).to(env.device).eval()
         rounds = []
         for played in range(0, episodes, env.batch_size[0]):
@@ -105,6 +110,30 @@ def score(
     # An env may mention success only where there is one.
     rate = successes.nan_to_num().bool().double().mean().item()
     return Score(returns.float(), None if successes.isnan().all() else rate)
+
+
+def _check_actions(trained: Architecture, spec: TensorSpec) -> None:
+    """The environment need not be the one that the policy was trained on."""
+    count = int(spec.space.n) if isinstance(spec, Categorical) else 0
+    ours, theirs = (
+        f"{discrete} discrete actions" if discrete else f"actions of shape {list(shape)}"
+        for discrete, shape in [(trained.num_actions, trained.action_shape), (count, spec.shape)]
+    )
+    if ours != theirs:
+        raise InputError(
+            f"The policy has {ours}, but this environment has {theirs}. Evaluate it on one like "
+            "its own, or wrap this one in gymnasium.wrappers.TransformAction."
+        )
+    if isinstance(spec, Bounded):
+        low, high = (bound.flatten().float() for bound in (spec.space.low, spec.space.high))
+        own_low, own_high = torch.tensor([trained.action_low, trained.action_high])
+        if ((own_low < low) | (own_high > high)).any():
+            warnings.warn(
+                f"The policy acts from {own_low.tolist()} to {own_high.tolist()}, beyond this "
+                f"environment's bounds, {low.tolist()} to {high.tolist()}. Its actions are passed "
+                "on as they are.",
+                stacklevel=1,
+            )
 
 
 def _first_episodes(

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tensordict.nn import TensorDictModule
 from torch import Tensor
 from torchrl.data import TensorDictReplayBuffer
 
 from modularl_td3.envs.make import EnvSource, bind_env
 from modularl_td3.errors import InputError
 from modularl_td3.policies.loading import evaluation_policy
+from modularl_td3.policies.predicting import Policy, take_over_episodes
 from modularl_td3.storage.folder import RunFolder
 from modularl_td3.storage.metrics_file import read_metrics
 from modularl_td3.training.algorithms import Algorithm
@@ -25,7 +25,7 @@ Row = dict[str, float]
 
 
 class Run:
-    """A run's parts as they are now.
+    """A training run: what `train` and `resume` return, and what a callback is given.
 
     Attributes:
         path: Its folder.
@@ -52,16 +52,23 @@ class Run:
         self.replay_buffer: TensorDictReplayBuffer | None = algorithm.replay_buffer
         self._algorithm, self._env, self._seed, self._device = algorithm, env, seed, device
         self._envs_at_once = envs_at_once
+        self._latest_copy: Policy | None = None
         self._metrics_file = RunFolder(path).metrics.absolute()
         self._rows: list[Row] = []
         self._rows_version: tuple[int, int] | None = None
 
     @property
-    def policy(self) -> TensorDictModule:
-        """A copy of the current policy, without exploration, on the run's device."""
-        algorithm = self._algorithm
-        weights = algorithm.keeper.policy.state_dict()
-        return evaluation_policy(algorithm.actor, algorithm.architecture, weights).to(self._device)
+    def policy(self) -> Policy:
+        """A copy of the current policy, without exploration, on the run's device.
+
+        Its `predict` goes on with the episodes of the copy before it, until `reset`. Each access
+        builds the network anew, so keep it in a variable in a control loop.
+        """
+        policy = self._copy_of_policy()
+        if self._latest_copy is not None:
+            take_over_episodes(policy, self._latest_copy)
+        self._latest_copy = policy
+        return policy
 
     @property
     def metrics(self) -> list[Row]:
@@ -105,18 +112,23 @@ class Run:
         env_kwargs: Mapping[str, Any] | None = None,
         num_envs: int | None = None,
     ) -> Score:
-        """Like `evaluate`. The result has the `returns`, and a `success_rate` or None."""
+        """Like `evaluate`, but with `returns` and a `success_rate`, None without "is_success"."""
         env = self._env if env is None else env
         if env is None:
             raise InputError("The run has no environment to evaluate on. Give one as env=.")
         return score(
-            self.policy,
+            self._copy_of_policy(),
             bind_env(env, env_kwargs),
             episodes=episodes,
             device=self._device,
             seed=self._seed + EVALUATION_SEEDS if seed is None else seed,
             num_envs=self._envs_at_once if num_envs is None else num_envs,
         )
+
+    def _copy_of_policy(self) -> Policy:
+        algorithm = self._algorithm
+        weights = algorithm.keeper.policy.state_dict()
+        return evaluation_policy(algorithm.actor, algorithm.architecture, weights).to(self._device)
 
 
 def _read_rows(path: Path) -> list[Row]:

@@ -129,7 +129,6 @@ def test_a_q_network_is_not_drowned_in_random_actions(tmp_path):
     assert recipe.epsilon == recipe.final_epsilon
 
 
-@pytest.mark.filterwarnings("ignore:hidden_sizes")
 def test_a_users_actor_comes_from_a_folder_but_never_from_a_policy_file(first, second):
     earlier = first(actor=partial(own.actor, width=3))
     assert_same_policy(second(**IDLE).policy, earlier.policy)
