@@ -39,3 +39,9 @@ def no_compiler(monkeypatch):
     """Captured steps are traced, and their graphs run uncompiled."""
     importlib.import_module("torch._inductor.config")  # it reads CXX once, for all later tests
     monkeypatch.setenv("CXX", "no-such-compiler")
+
+
+def pytest_ignore_collect(collection_path):
+    """Only the package has doctests. A helper here may import what this machine lacks."""
+    is_helper = collection_path.suffix == ".py" and not collection_path.name.startswith("test_")
+    return is_helper or None
