@@ -82,10 +82,10 @@ def _following(values: np.ndarray, kept: np.ndarray, goes_on: np.ndarray) -> np.
 
 def _pack(values: np.ndarray, chosen: np.ndarray, *, into: np.ndarray) -> np.ndarray:
     """Write `values[chosen]` at the start of `into`, which may be `values` itself."""
-    source, target, filled = _rows(values), _rows(into), 0
+    source, filled = _rows(values), 0
     for block in blocks(values):
-        rows = source[block][chosen[block]]
-        target[filled : filled + len(rows)] = rows
+        rows = source[block][chosen[block]].view(values.dtype).reshape(-1, *values.shape[1:])
+        into[filled : filled + len(rows)] = rows
         filled += len(rows)
     return into[:filled]
 
