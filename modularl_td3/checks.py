@@ -2,6 +2,7 @@
 
 import math
 from numbers import Integral, Real
+from typing import Any
 
 from modularl_td3.errors import InputError
 
@@ -10,6 +11,13 @@ def count(name: str, value: object, *, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise InputError(f"{name} is {value!r}, but must be a whole number of at least {least}.")
     return int(value)
+
+
+def fraction(name: str, value: Any) -> float:
+    """Unlike `amount`, it takes a tensor too."""
+    if not 0 <= value <= 1:
+        raise InputError(f"{name} is {value!r}, but must be between 0 and 1.")
+    return float(value)
 
 
 def amount(name: str, value: object, *, most: float = math.inf) -> float:

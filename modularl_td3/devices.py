@@ -1,4 +1,4 @@
-"""What tells an accelerator from the CPU: each operation is a launch, and each read a stall."""
+"""What tells an accelerator from the CPU: each operation is a launch, and each read waits."""
 
 from collections import defaultdict
 

@@ -35,9 +35,20 @@ KEYS = {
 class TD3:
     """Acts in your environment loop, and learns from what you let it observe.
 
-    `actor` has `get_action(obs)`, `low_action` and `high_action`; `qf1` and `qf2` are called as
-    `qf(obs, action)`. The three noise settings are fractions of each dimension's half-range.
     Settings are attributes, and may be assigned to during training.
+
+    Args:
+        actor: has `get_action(obs)`, `low_action` and `high_action`.
+        qf1, qf2: the critics, which are called as `qf(obs, action)`.
+        actor_optimizer, qf_optimizer: the actor's optimiser, and one for both critics.
+        replay_buffer: a TorchRL replay buffer, or anything with its `extend` and `sample`.
+        learning_starts: the calls of `observe` before the first update.
+        tau: the fraction of the way that a soft update moves the target networks.
+        exploration_noise, policy_noise, noise_clip: σ of the exploration noise, σ of the target
+            smoothing and its limit, as fractions of each dimension's half-range.
+        policy_frequency: the critics' updates for each of the actor's.
+        burning_action_func: gives the actions for a batch of observations until `learning_starts`.
+        writer: gets the losses through `add_scalar`, as TensorBoard's `SummaryWriter` does.
 
     >>> from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
     >>> class Actor(nn.Linear):

@@ -67,7 +67,7 @@ class Recording:
                 else:
                     self._streams.pop(generator, None)
 
-    def note_host_read(self, fix: str = BRANCH_FIX) -> None:
+    def note_synchronisation(self, fix: str = BRANCH_FIX) -> None:
         if self.obstacle is None:
             stack = traceback.extract_stack()
             frame = next(f for f in reversed(stack) if not f.filename.startswith(PLUMBING))
@@ -79,7 +79,7 @@ class Recording:
     def run(self, operation: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         given = pytorch.arguments(operation, args, kwargs)
         if _reads_values(operation, given):
-            self.note_host_read()
+            self.note_synchronisation()
         draws = torch.Tag.nondeterministic_seeded in operation.tags
         if draws:
             self._keep_streams(given.get("generator"))
@@ -112,7 +112,7 @@ class Recording:
 def record() -> Iterator[Recording]:
     """Record the block. If it raises, what it did is undone."""
     recording = Recording()
-    host_streams = _host_streams()
+    generators = _python_generators()
     try:
         with _Functions(recording), pytorch.intercept(recording.run):
             yield recording
@@ -121,7 +121,7 @@ def record() -> Iterator[Recording]:
         recording.undo()
         raise
     recording.spare_shared_streams()
-    if _host_streams() != host_streams:
+    if _python_generators() != generators:
         recording.obstacle = "it draws from Python's or NumPy's random numbers (use torch's)"
 
 
@@ -152,9 +152,9 @@ class _Functions(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = [*args, *(kwargs or {}).values()]
         if func in CONSTRUCTORS and tensors([one for one in given if not torch.is_tensor(one)]):
-            self._recording.note_host_read("use torch.stack to join tensors")
+            self._recording.note_synchronisation("use torch.stack to join tensors")
         elif func in UNDISPATCHED_READS or (func in SPLITS and len(tensors(given)) > 1):
-            self._recording.note_host_read()
+            self._recording.note_synchronisation()
         return func(*args, **(kwargs or {}))
 
 
@@ -174,5 +174,5 @@ def _is_fresh(generator: torch.Generator, since: Tensor | None = None) -> bool:
         return torch.equal(state, fresh) and (since is None or not torch.equal(state, since))
 
 
-def _host_streams() -> tuple:
+def _python_generators() -> tuple:
     return random.getstate(), repr(np.random.get_state(legacy=False))

@@ -9,15 +9,17 @@ from tensordict import TensorDictBase
 from torch import nn
 
 from modularl_td3 import checks
+from modularl_td3.replay.steps import DONE, REWARD, columns_of, extent
 
 AVERAGED_SHARE = 0.1  # of the updates so far, at most; or the untrained actor would linger
 
 
 class PolicyKeeper:
-    """Keeps a copy of an actor. A subclass decides what goes into it, and may hold updates back.
+    """Holds the policy that a run evaluates and saves: the actor, or a copy that a subclass keeps.
 
-    A loop calls `release` with each collected batch, runs the updates that this many steps earn,
-    and calls `learned`. Numbers that a subclass puts in `memory` are saved with the copy.
+    A loop calls `release` with each collected batch, runs the updates for as many steps as that
+    returns, and calls `learned`. So a subclass can also hold updates back. Numbers that it puts in
+    the dict `memory` are saved with the copy.
     """
 
     def __init__(self, actor: nn.Module) -> None:
@@ -83,20 +85,23 @@ class AveragedPolicy(PolicyKeeper):
         share = 1 - (1 - 1 / span) ** updates
         tensors = ([*one.parameters(), *one.buffers()] for one in (self.policy, self.actor))
         for average, now in zip(*tensors, strict=True):
-            if now.is_floating_point():
-                average.lerp_(now, share).masked_fill_(now == 0, 0)
-            else:
+            if not now.is_floating_point():
                 average.copy_(now)
+                continue
+            average.lerp_(now, share).masked_fill_(now == 0, 0)
+            if not now.requires_grad:  # a mask or a bound may be infinite, whose average is NaN
+                average.copy_(average.where(average.isfinite(), now))
 
 
 class PolicyCheckpoints(PolicyKeeper):
-    """TD7's checkpoints: hold the actor still while it is judged, and keep it if it is the best.
+    """TD7's checkpoints: pause updates while the actor is judged, and keep it if it is the best.
 
     It is the best if the worst of its episodes is at least the record. The first episode below
-    that ends the judging. Only episodes that it played from their start count.
+    that ends the judging. Only episodes that it played from their start count, so the batches
+    need "is_init".
 
     Args:
-        episodes: how many judge it from step `start` on. Before, one does.
+        episodes: how many episodes judge it from step `start` on. Before that, one does.
         discount: the share of the record that is left at `start`, since the worst of many
             episodes is lower than a single one.
 
@@ -141,9 +146,10 @@ class PolicyCheckpoints(PolicyKeeper):
 
     def _finished(self, batch: TensorDictBase) -> list[float]:
         """An env's running return is None until an episode starts under this actor."""
-        keys = ("is_init", ("next", "reward"), ("next", "done"))
-        columns = [batch[key].reshape(batch.shape).tolist() for key in keys]
-        running = self.memory["running"] = self.memory["running"] or [None] * len(batch)
+        entries = columns_of(batch, ("is_init", REWARD, DONE))
+        num_envs, length = extent(entries)
+        columns = [entry.reshape(num_envs, length).tolist() for entry in entries.values()]
+        running = self.memory["running"] = self.memory["running"] or [None] * num_envs
         finished = []
         for env, steps in enumerate(zip(*columns, strict=True)):
             for starts, reward, ends in zip(*steps, strict=True):

@@ -1,6 +1,7 @@
 """`Learner`: the compiled update of any loss."""
 
 import copy
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -39,7 +40,7 @@ class Learner:
             the sum of its outputs named "loss…", over `loss.parameters()`, then the soft update.
         lr: Adam's learning rate, or a function that gives it for a count of updates, for the
             phases that have none of their own.
-        tau: how far the targets move.
+        tau: the fraction of the way that a soft update moves the target networks.
         batch_size: the size of the batches that `learn` draws.
         autocast: a dtype, such as `torch.bfloat16`, to run the objectives in.
         compile: False runs plain eager PyTorch.
@@ -129,6 +130,7 @@ class Learner:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from what `state_dict` returned, in this release or an earlier one."""
         state = versions.upgrade(
             "learner", state, state["format_version"], source="The learner's state"
         )
@@ -162,6 +164,8 @@ class Learner:
         self._tau = checks.amount("tau", tau, most=1)
         if self._targets is not None:
             self._targets.tau = self._tau
+        else:
+            warnings.warn("tau has no effect, as this learner makes no soft update.", stacklevel=3)
 
     @property
     def batch_size(self) -> int:

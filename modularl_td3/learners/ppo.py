@@ -23,7 +23,7 @@ class PPOLearner(Learner):
         actor: a `ProbabilisticActor` whose distribution has a finite entropy in closed form.
         critic: writes "state_value".
         gae_lambda: λ of the advantage estimate.
-        clip_epsilon: how far a probability ratio counts.
+        clip_epsilon: the probability ratio is clipped to 1 ± this.
         entropy_weight: the weight of the entropy bonus.
 
     The other arguments are those of `Learner` and `Phase`.
@@ -73,7 +73,7 @@ class PPOLearner(Learner):
             gamma=gamma,
             lmbda=gae_lambda,
             value_network=None,
-            vectorized=False,  # the vectorised form reads episode lengths on the host
+            vectorized=False,  # the vectorised form synchronises a GPU
             device=next(actor.parameters()).device,
         )
 
@@ -81,7 +81,7 @@ class PPOLearner(Learner):
     def with_advantages(self, batch: TensorDictBase) -> TensorDictBase:
         """Return a copy of an [env, time] batch that has "advantage" and "value_target"."""
         batch, critic = batch.copy(), self.loss.critic_network
-        with evaluating(critic.modules()):  # here, because `GAE` would read them on the host first
+        with evaluating(critic.modules()):  # here, because `GAE` would synchronise a GPU first
             critic(batch)
             critic(batch["next"])
         return self._advantage(batch)

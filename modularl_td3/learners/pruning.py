@@ -14,6 +14,7 @@ class ActorPruner:
     """Zeroes the actor's smallest weights, over all its layers together. Biases are left alone.
 
     One mask serves the actor, its target and Adam's moments. It is part of the learner's state.
+    Layers that the actor's loss does not train, such as a shared image encoder, are not counted.
 
     Args:
         amount: the share of the surviving weights that a round removes.

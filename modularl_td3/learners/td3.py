@@ -37,7 +37,7 @@ class TD3Learner(Learner):
         lr: the learning rate, or a function that gives it for a count of critic updates.
         actor_lr, critic_lr: replace `lr` for one side.
         betas, eps: Adam's constants.
-        tau: how far the targets move.
+        tau: the fraction of the way that a soft update moves the target networks.
         policy_delay: the actor and the targets move on every `policy_delay`-th critic update.
         batch_size: the size of the batches that `learn` draws.
         actor_max_grad_norm, critic_max_grad_norm: limits for the norm of each side's gradient.

@@ -16,7 +16,7 @@ from modularl_td3.learners.descent import Descent, Gradients
 from modularl_td3.objectives.phase import LearningRate, Phase
 
 SCHEDULED = ("lr", "betas", "momentum")  # what PyTorch's schedulers change
-# The one of its implementations that reads nothing on the host.
+# The one of its implementations that never synchronises a GPU.
 TRACEABLE = {"capturable": True, "foreach": False, "fused": False}
 
 

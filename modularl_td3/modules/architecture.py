@@ -29,9 +29,9 @@ class Architecture:
     Continuous actions have `action_shape` and flat bounds; discrete ones have `num_actions`.
 
     `observations` are all of the environment's entries. `observed`, `input_keys`, the sizes and
-    `flatten` describe what one side sees of them: the actor, or the critic after `for_critic()`.
+    `flatten` describe what the actor sees of them, or the critic after `for_critic()`.
 
-    >>> from modularl_td3.envs.make import make_env
+    >>> from modularl_td3 import make_env
     >>> architecture = Architecture.from_env(make_env("Pendulum-v1"), history=4)
     >>> architecture.observation_size, architecture.action_high, architecture.input_keys
     (3, (2.0,), ['history'])
@@ -93,6 +93,11 @@ class Architecture:
                     f"the observation has an entry named {entry.key!r}, the key that a window is "
                     "written to. Rename it with gymnasium.wrappers.TransformObservation."
                 )
+        if twice := [key for key in written if written.count(key) > 1]:
+            raise InputError(
+                f"the frames of two images would both be stacked under {twice[0]!r}. "
+                "Rename one with gymnasium.wrappers.TransformObservation."
+            )
         for name in ("history_layers", "history_heads", "history_size"):
             checks.count(name, getattr(self, name), least=1)
         if self.history_size % self.history_heads:
@@ -128,10 +133,12 @@ class Architecture:
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> Self:
+        """Undo `to_json`."""
         observations = tuple(Entry(**_with_tuples(entry)) for entry in saved["observations"])
         return cls(**{**_with_tuples(saved), "observations": observations})
 
     def for_actor(self) -> Self:
+        """Return the architecture to build an actor from: it observes `actor_keys`."""
         return replace(self, side="actor")
 
     def for_critic(self) -> Self:
@@ -145,16 +152,17 @@ class Architecture:
 
     @property
     def observed(self) -> tuple[Entry, ...]:
-        """The entries that this side observes, in the environment's order."""
+        """The entries that the network observes, in the environment's order."""
         return self._seen_by(self.side)
 
     @property
     def observation_keys(self) -> list[NestedKey]:
+        """The keys of the observed entries."""
         return [entry.key for entry in self.observed]
 
     @property
     def input_keys(self) -> list[NestedKey]:
-        """The keys that this side's networks read, besides a critic's action."""
+        """The keys that the default networks read, besides a critic's action."""
         entries = self.images if self.history else self.observed
         window = [self.window_key] if self.history and self.vectors else []
         return [*window, *(self.stacks.get(entry, entry).key for entry in entries)]
@@ -166,7 +174,7 @@ class Architecture:
 
     @property
     def all_images(self) -> tuple[Entry, ...]:
-        """The images that either side observes."""
+        """The images that the actor or the critic observes."""
         seen = (*self._seen_by("actor"), *self._seen_by("critic"))
         return tuple(dict.fromkeys(filter(self._is_image, seen)))
 
@@ -177,10 +185,12 @@ class Architecture:
 
     @property
     def vector_size(self) -> int:
+        """The numbers in `vectors`."""
         return size_of(self.vectors)
 
     @property
     def observation_size(self) -> int:
+        """The numbers in one flattened observation, pixels included."""
         return size_of(self.observed)
 
     @property
@@ -195,13 +205,13 @@ class Architecture:
 
     @property
     def windows(self) -> dict[str, Self]:
-        """The key of each window that collection keeps, and the side that it is filled for."""
+        """The key of each history window, and the architecture of the network that reads it."""
         sides = (self.for_actor(), self.for_critic()) if self.history else ()
         return {side.window_key: side for side in sides if side.vectors}
 
     @property
     def stacks(self) -> dict[Entry, Entry]:
-        """Each image that either side sees, and the entry that holds its last frames, if any."""
+        """Each of `all_images`, and the entry that holds its last frames, if they are stacked."""
         frames = self.history or self.frame_stack
         return {
             image: Entry(_stack_key(image), (frames, *image.shape), image.dtype)

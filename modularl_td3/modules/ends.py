@@ -18,7 +18,7 @@ from modularl_td3.modules.normalizer import RunningNormalizer
 class Observing(nn.Module):
     """The start of a network, which normalises, reads a history and encodes images."""
 
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: Architecture, *, shareable: bool = True) -> None:
         super().__init__()
         self.architecture = architecture
         self._keys, self._vectors = tuple(architecture.input_keys), architecture.vectors
@@ -35,6 +35,7 @@ class Observing(nn.Module):
                 architecture.stacks.get(image, image),
                 channels=architecture.encoder_channels,
                 size=architecture.encoder_size,
+                shareable=shareable,
             )
             for image in architecture.images
         )
@@ -52,9 +53,14 @@ class Observing(nn.Module):
 
 
 class ObservationInput(Observing):
-    """From the tensors of `architecture.input_keys` to [..., size], as in the default networks.
+    """Turns the tensors of `architecture.input_keys` into [..., size] features.
 
-    >>> from modularl_td3.envs.make import make_env
+    It normalises, reads a history and encodes images as the default networks do.
+
+    Args:
+        shareable: False makes `share_encoders` leave its image encoders alone.
+
+    >>> from modularl_td3 import make_env
     >>> read = ObservationInput(Architecture.from_env(make_env("Pendulum-v1"), normalize=True))
     >>> read.size, read(torch.ones(8, 3)).shape
     (3, torch.Size([8, 3]))
@@ -62,8 +68,8 @@ class ObservationInput(Observing):
 
     precision: Tensor  # only its dtype counts, which follows the network's
 
-    def __init__(self, architecture: Architecture) -> None:
-        super().__init__(architecture)
+    def __init__(self, architecture: Architecture, *, shareable: bool = True) -> None:
+        super().__init__(architecture, shareable=shareable)
         self.register_buffer("precision", torch.zeros(()), persistent=False)
 
     def forward(self, *inputs: Tensor) -> Tensor:
@@ -71,11 +77,11 @@ class ObservationInput(Observing):
 
 
 class ActionInput(nn.Module):
-    """From an action in the environment's units to [..., action_size] in [-1, 1].
+    """Scales an action in the environment's units to [..., action_size] in [-1, 1].
 
     A dimension whose bounds are equal gives 0.
 
-    >>> from modularl_td3.envs.make import make_env
+    >>> from modularl_td3 import make_env
     >>> ActionInput(Architecture.from_env(make_env("Pendulum-v1")))(torch.tensor([1.0]))
     tensor([0.5000])
     """
@@ -99,9 +105,9 @@ class ActionInput(nn.Module):
 
 
 class ActionOutput(nn.Module):
-    """From [..., action_size] numbers, through tanh, to an action in the environment's units.
+    """Maps [..., action_size] numbers, through tanh, to an action in the environment's units.
 
-    >>> from modularl_td3.envs.make import make_env
+    >>> from modularl_td3 import make_env
     >>> ActionOutput(Architecture.from_env(make_env("Pendulum-v1")))(torch.tensor([50.0]))
     tensor([2.])
     """

@@ -115,6 +115,7 @@ class GaussianNoise(AdditiveNoise):
 
     @property
     def current_sigma(self) -> Tensor:
+        """σ after the decay so far."""
         return self._decayed(self.sigma, self.final_sigma)
 
     def shape_noise(self, normal: Tensor, tensordict: TensorDictBase) -> Tensor:
@@ -236,6 +237,7 @@ class EpsilonGreedy(Exploration):
 
     @property
     def current_epsilon(self) -> Tensor:
+        """ε after the decay so far."""
         return self._decayed(self.epsilon, self.final_epsilon)
 
     def explore(self, action: Tensor, tensordict: TensorDictBase) -> Tensor:

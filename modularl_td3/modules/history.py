@@ -10,6 +10,7 @@ from modularl_td3.errors import InputError
 from modularl_td3.modules.architecture import Architecture
 from modularl_td3.modules.entries import Entry, Values, joined, size_of
 from modularl_td3.modules.env_state import EnvState, episode_starts
+from modularl_td3.modules.images import checked_pixels
 from modularl_td3.modules.normalizer import RunningNormalizer
 
 # A simulator's state moves by a few hundredths a step, too little for a fresh network to notice.
@@ -31,11 +32,7 @@ def advance(architecture: Architecture, entries: Values) -> dict[NestedKey, Tens
     }
     for image, stack in architecture.stacks.items():
         time, old = -len(stack.shape), before[stack.key]
-        newest = image.check(entries.get(image.key)).unsqueeze(time)
-        if newest.dtype != old.dtype:
-            raise InputError(
-                f"{image.key!r} is {newest.dtype}, but an image must be uint8, from 0 to 255."
-            )
+        newest = checked_pixels(image, entries.get(image.key)).unsqueeze(time)
         after[stack.key] = torch.cat([old.narrow(time, 1, stack.shape[0] - 1), newest], dim=time)
     return after
 
@@ -175,7 +172,7 @@ class Block(nn.Module):
 
 
 def _attend_from_newest(query: Tensor, key: Tensor, value: Tensor, empty: Tensor) -> Tensor:
-    # With one query, sums that the compiler fuses beat thousands of tiny matrix products.
+    # With one query, sums that the compiler fuses beat thousands of tiny matrix multiplications.
     weights = _softmax((query * key).sum(-1), empty, dim=-2)  # [..., H, heads]
     return (weights.unsqueeze(-1) * value).sum(-3, keepdim=True)
 

@@ -3,8 +3,10 @@
 import math
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
+from modularl_td3.errors import InputError
 from modularl_td3.modules.entries import Entry
 
 SMALLEST_IMAGE = 16
@@ -34,19 +36,30 @@ def is_image(entry: Entry) -> bool:
     return min(height, width) >= SMALLEST_IMAGE
 
 
-class ImageEncoder(nn.Module):
-    """From `source`, an image or a stack of `frames` of them, to [..., size] within ±1.
+def checked_pixels(image: Entry, pixels: Tensor | None) -> Tensor:
+    """Floats from 0 to 1, as TorchRL's `ToTensorImage` gives, would pass for a black image."""
+    pixels = image.check(pixels)
+    if pixels.dtype != torch.uint8:
+        raise InputError(
+            f"{image.key!r} is {pixels.dtype}, but an image must be uint8, from 0 to 255."
+        )
+    return pixels
 
-    >>> import torch
+
+class ImageEncoder(nn.Module):
+    """Turns `source`, an image or a stack of its frames, into [..., size] features within ±1.
+
     >>> image = Entry("camera", (32, 32, 3), "uint8")
     >>> encoder = ImageEncoder(image, image, channels=8, size=20)
     >>> encoder(torch.zeros(5, 32, 32, 3, dtype=torch.uint8)).shape
     torch.Size([5, 20])
     """
 
-    def __init__(self, image: Entry, source: Entry, *, channels: int, size: int) -> None:
+    def __init__(
+        self, image: Entry, source: Entry, *, channels: int, size: int, shareable: bool = True
+    ) -> None:
         super().__init__()
-        self.source, self.size = source, size
+        self.source, self.size, self.shareable = source, size, shareable
         _, height, width, colours = Geometry.of(image.shape)
         planes = math.prod(source.shape) // (height * width * colours)
         self.geometry = Geometry(planes, height, width, colours)
@@ -59,7 +72,7 @@ class ImageEncoder(nn.Module):
         self.norm = nn.LayerNorm(size)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        batch = self.source.check(pixels).shape[: -len(self.source.shape)]
+        batch = checked_pixels(self.source, pixels).shape[: -len(self.source.shape)]
         # In memory the channels come last, which convolutions are quickest on.
         pixels = pixels.reshape(-1, *self.geometry).permute(0, 2, 3, 1, 4).flatten(3).contiguous()
         hidden = (pixels.to(self.linear.weight.dtype) / 255 - 0.5).permute(0, 3, 1, 2)
@@ -70,9 +83,10 @@ class ImageEncoder(nn.Module):
 
 
 def share_encoders(actor: nn.Module, *critics: nn.Module) -> bool:
-    """Give all networks that see an image the same encoder. Say if the actor shares one.
+    """Give all networks that see an image the same encoder for it.
 
-    Call it before building the loss, and build that with `shared_learns_from="critics"`.
+    Return whether the actor now shares one with a critic. Call it before building the loss, and
+    build that with `shared_learns_from="critics"`.
 
     >>> import modularl_td3 as td3
     >>> camera = td3.Architecture(
@@ -87,7 +101,7 @@ def share_encoders(actor: nn.Module, *critics: nn.Module) -> bool:
     encoders: dict[Entry, ImageEncoder] = {}
     for parent in [layer for network in (actor, *critics) for layer in network.modules()]:
         for name, child in parent.named_children():
-            if isinstance(child, ImageEncoder):
+            if isinstance(child, ImageEncoder) and child.shareable:
                 setattr(parent, name, encoders.setdefault(child.source, child))
     in_critics = {layer for critic in critics for layer in critic.modules()}
     return bool(set(encoders.values()) & set(actor.modules()) & in_critics)

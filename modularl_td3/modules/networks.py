@@ -17,7 +17,7 @@ from modularl_td3.modules.ends import ActionInput, ActionOutput, Observing
 def make_actor(architecture: Architecture) -> TensorDictModule:
     """Build a deterministic policy that writes an "action" in the environment's units.
 
-    >>> from modularl_td3.envs.make import make_env
+    >>> from modularl_td3 import make_env
     >>> env = make_env("Pendulum-v1", num_envs=2)
     >>> make_actor(Architecture.from_env(env))(env.reset())["action"].shape
     torch.Size([2, 1])
@@ -47,7 +47,7 @@ def make_categorical_actor(architecture: Architecture) -> ProbabilisticActor:
         _score_actions(architecture, "logits"),
         in_keys=["logits"],
         distribution_class=Categorical,
-        distribution_kwargs={"validate_args": False},  # validation reads the host
+        distribution_kwargs={"validate_args": False},  # validation synchronises a GPU
         return_log_prob=True,
     )
 

@@ -40,19 +40,22 @@ class RandomShift:
                     f"A shift of {reach} pixels would move half of {dotted(image.key)!r} out of "
                     f"sight, as its shorter side has {side}. Lower it."
                 )
-            self._plan.append((architecture.stacks.get(image, image), geometry, reach))
+            self._plan.append((image, architecture.stacks.get(image, image), geometry, reach))
         if not self._plan:
             raise InputError("The architecture has no image to shift. Leave RandomShift out.")
 
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
         batch = batch.copy()
-        for source, geometry, reach in self._plan:
+        for image, source, geometry, reach in self._plan:
             parts = [batch, *([batch["next"]] if "next" in batch else [])] if reach else []
             for part in parts:
                 pixels = source.check(part.get(source.key, None))
                 rows = pixels.shape[: -len(source.shape)].numel()
                 stacks = pixels.reshape(rows, -1 if rows else 0, *geometry[1:])
-                part.set(source.key, _shifted(stacks, reach).reshape(pixels.shape))
+                shifted = _shifted(stacks, reach).reshape(pixels.shape)
+                part.set(source.key, shifted)
+                if source != image and image.key in part:  # for a network that reads one frame
+                    part.set(image.key, shifted.select(-len(source.shape), -1))
         return batch
 
 

@@ -18,6 +18,8 @@ STATE, PAIR = "state_embedding", "pair_embedding"
 def make_td7_actor(architecture: td3.Architecture) -> TensorDictSequential:
     """Build the state encoder, and after it the policy that reads its "state_embedding".
 
+    The policy uses the architecture's `activation`; TD7's encoders and critics always use ELU.
+
     >>> env = td3.make_env("Pendulum-v1", num_envs=2)
     >>> make_td7_actor(td3.Architecture.from_env(env))(env.reset())["action"].shape
     torch.Size([2, 1])
@@ -76,7 +78,8 @@ class Layers(nn.Module):
 class StateEncoder(nn.Module):
     def __init__(self, architecture: td3.Architecture) -> None:
         super().__init__()
-        self.observe = td3.ObservationInput(architecture)
+        # The loss holds this encoder fixed, and would so freeze whatever shared its layers.
+        self.observe = td3.ObservationInput(architecture, shareable=False)
         self.layers = Layers(self.observe.size, architecture, _width(architecture))
 
     def forward(self, *observations: Tensor) -> Tensor:

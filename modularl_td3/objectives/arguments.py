@@ -24,12 +24,6 @@ def choice(name: str, value: str, valid: Sequence[str]) -> str:
     return value
 
 
-def discount(gamma: Any) -> float:
-    if not 0 <= gamma <= 1:
-        raise InputError(f"gamma is {gamma!r}, but must be between 0 and 1.")
-    return float(gamma)
-
-
 def action_bounds(spec: TensorSpec | None, bounds: tuple[Any, Any] | None) -> ActionBounds:
     if spec is None and bounds is not None:
         return ActionBounds(*bounds)

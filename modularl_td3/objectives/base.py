@@ -165,6 +165,7 @@ class NetworkHolder(BootstrappingLoss):
             params[name].data.update_(params[name.removeprefix("target_")].data)
 
     def set_keys(self, **changed: NestedKey) -> None:
+        """Rename the keys that the loss reads and writes, as in TorchRL."""
         super().set_keys(**changed)
         if "action" in changed and isinstance(self.target_noise, TargetNoise):
             self.target_noise.action_key = self.tensor_keys.action

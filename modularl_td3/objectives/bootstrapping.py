@@ -8,13 +8,14 @@ from torch import Tensor
 from torchrl.objectives import ValueEstimators
 from torchrl.objectives.utils import dispatch_value_estimator
 
+from modularl_td3 import checks
 from modularl_td3.internals.torchrl import (
     HookedLoss,
     estimator_settings,
     loss_device,
     present_estimator,
 )
-from modularl_td3.objectives import arguments, batches
+from modularl_td3.objectives import batches
 
 
 class BootstrappingLoss(HookedLoss):
@@ -45,7 +46,7 @@ class BootstrappingLoss(HookedLoss):
 
     @gamma.setter
     def gamma(self, gamma: float) -> None:
-        self.gamma.fill_(arguments.discount(gamma))
+        self.gamma.fill_(checks.fraction("gamma", gamma))
         self.bootstraps = gamma != 0
 
     def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> Self:
@@ -53,7 +54,7 @@ class BootstrappingLoss(HookedLoss):
         value_type, settings = estimator_settings(self, value_type, **hyperparams)
         if value_type is not None:
             settings = {"value_network": None, "device": loss_device(self), **settings}
-            settings["gamma"] = arguments.discount(settings["gamma"])
+            settings["gamma"] = checks.fraction("gamma", settings["gamma"])
             supported = self.SUPPORTED_VALUE_ESTIMATORS
             dispatch_value_estimator(self, value_type, supported=supported, **settings)
         self._keys_changed()

@@ -70,6 +70,7 @@ class CalledLoss(NetworkHolder):
     @dispatch
     @within_a_call
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Return "loss_actor", "loss_qvalue" and the metadata of both, and write the priorities."""
         # The critics go first: their statistics must not change under the actor's graph.
         loss_qvalue, about_critics = self.value_loss(tensordict)
         loss_actor, about_actor = self.actor_loss(tensordict)

@@ -7,7 +7,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from modularl_td3 import checks
-from modularl_td3.objectives.batches import STEPS
+from modularl_td3.objectives.batches import STEPS, require
 from modularl_td3.objectives.td3 import TD3Loss
 
 REMEMBERED_BATCHES = 1000  # by the mean square of the rewards
@@ -15,7 +15,7 @@ VALUES = ("pred_value", "target_value", "next_state_value", "state_action_value_
 
 
 class ModernTD3Loss(TD3Loss):
-    """A `TD3Loss` for rewards in any unit, whose actor climbs the mean of the critics.
+    """A `TD3Loss` for rewards in any unit, whose actor maximises the mean of the critics.
 
     Args:
         reward_size: the critics learn from rewards that are scaled to this root mean square a
@@ -85,7 +85,8 @@ class ModernTD3Loss(TD3Loss):
 
     @torch.no_grad()
     def _measure_rewards(self, batch: TensorDictBase) -> None:
-        square = batch["next", self.tensor_keys.reward].square().mean()
+        rewards = require(batch, ("next", self.tensor_keys.reward)).to(self.reward_square.dtype)
+        square = rewards.square().mean()
         if STEPS in batch:  # a stored reward is then the sum over that many
             square = square / batch[STEPS].to(square.dtype).square().mean()
         share = 1 / self.batches_seen.add_(1).clamp_(max=REMEMBERED_BATCHES)

@@ -54,9 +54,8 @@ class ActorCriticLoss(CalledLoss):
     def unit_action(self, pair: TensorDictBase) -> Tensor:
         """Return the action of a batch or a pair, scaled to ±1. Equal bounds give 0."""
         low, high = self.min_action, self.max_action
-        return (2 * pair[self.tensor_keys.action] - (high + low)) / (high - low).where(
-            high > low, 1
-        )
+        action = pair[self.tensor_keys.action]
+        return (2 * action - (high + low)) / (high - low).where(high > low, 1)
 
     @within_a_call
     def q_values(self, pair: TensorDictBase) -> Tensor:

@@ -26,5 +26,5 @@ class PPOLoss(ClipPPOLoss):
         return self.loss_critic(batch)[0].mean()
 
     def _get_entropy(self, dist: Categorical, adv_shape: torch.Size) -> Tensor:
-        """TorchRL asks on the host whether the entropy is finite. A categorical one always is."""
+        """TorchRL synchronises a GPU to see if the entropy is finite. A categorical one is."""
         return dist.entropy().unsqueeze(-1)

@@ -1,6 +1,6 @@
 """TorchRL's `GRUModule` and `LSTMModule` on [..., time] slices, in operations that can be traced.
 
-They split a slice at each "is_init" on the host, and run a kernel that neither `vmap` nor a
+They split a slice at each "is_init" in Python, and run a kernel that neither `vmap` nor a
 compiler can enter. Here each step takes the carried state or, at such a start, the stored one.
 """
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torchrl.objectives import LossModule
 from torchrl.objectives.utils import TargetNetUpdater
 
+from modularl_td3 import checks
 from modularl_td3.errors import InputError
 from modularl_td3.internals.torchrl import note_target_updater
 from modularl_td3.objectives.functional import tensors_in, tensors_of
@@ -58,6 +59,7 @@ class SoftUpdate(TargetNetUpdater):
 
     @torch.no_grad()
     def step(self) -> None:
+        """Move every target once."""
         tau = self._tau
         for online, target in self._pairs():
             if not (isinstance(online, nn.Parameter) and online.is_floating_point()):
@@ -84,9 +86,7 @@ class SoftUpdate(TargetNetUpdater):
 
     @tau.setter
     def tau(self, tau: float) -> None:
-        if not 0 <= tau <= 1:
-            raise InputError(f"tau (1 - eps) is {tau!r}, but must be between 0 and 1.")
-        self._tau.fill_(tau)
+        self._tau.fill_(checks.fraction("tau (1 - eps)", tau))
 
     @property
     def eps(self) -> float:

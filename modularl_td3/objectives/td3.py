@@ -11,8 +11,10 @@ from modularl_td3.objectives.passes import ActorCriticLoss
 class TD3Loss(ActorCriticLoss):
     """Clipped double Q-learning with target smoothing, and the deterministic policy gradient.
 
-    It takes the arguments of TorchRL's `TD3Loss`, and some of its own. A variant overrides one of
-    the last three methods, or writes its own equations from the passes that these use.
+    It takes the arguments of TorchRL's `TD3Loss`, and some of its own. A variant overrides
+    `combine_next_values`, `critic_distance` or `actor_objective`, or writes `value_loss` or
+    `actor_loss` from the same methods as they use. A pair is a TensorDict with a state and an
+    action.
 
     Args:
         actor_network: writes "action", in the environment's units.
@@ -33,9 +35,17 @@ class TD3Loss(ActorCriticLoss):
             `TD3Trainer` expects.
         compile: compiles each loss with its gradient. You still call `backward` and an optimiser.
 
+    Attributes:
+        actor_sees_all_critics: whether `actor_objective` gets every critic's values, or the
+            first's.
+        bootstraps: false while γ is 0, when no target network runs.
+        learned_buffers: the names of buffers that a subclass learns with its critics, such as a
+            scale of rewards. `init_from` brings them along, and takes no critics from a loss with
+            other ones.
+
     >>> from tensordict import TensorDict
     >>> from torchrl.modules import MLP, Actor, ValueOperator
-    >>> from modularl_td3.objectives.soft_update import SoftUpdate
+    >>> from modularl_td3 import SoftUpdate
     >>> critic = ValueOperator(MLP(4, 1), in_keys=["observation", "action"])
     >>> loss = TD3Loss(Actor(MLP(3, 1)), critic, bounds=(-2, 2))
     >>> targets = SoftUpdate(loss)
@@ -48,7 +58,8 @@ class TD3Loss(ActorCriticLoss):
     tensor(1.)
     """
 
-    actor_sees_all_critics = False  # or `actor_objective` gets the first critic's values alone
+    actor_sees_all_critics = False
+    learned_buffers: tuple[str, ...] = ()
 
     def value_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """Return Σᵢ (Qᵢ(s, a) - y)² and metadata, and write the priorities into the batch."""
@@ -70,11 +81,11 @@ class TD3Loss(ActorCriticLoss):
         return self.actor_result(tensordict, self.actor_objective(q, pair, tensordict), q, pair)
 
     def combine_next_values(self, next_q: Tensor) -> Tensor:
-        """[critics, batch] -> [batch]"""
+        """Reduce the target critics' values, [critics, batch], to [batch]: by their minimum."""
         return next_q.amin(0)
 
     def critic_distance(self, q: Tensor, target: Tensor) -> Tensor:
-        """Return what the critics minimise. All three are [critics, batch]."""
+        """Return what the critics minimise. `q`, `target` and the result are [critics, batch]."""
         return distance_loss(q, target, self.loss_function)
 
     def actor_objective(self, q: Tensor, pair: TensorDictBase, batch: TensorDictBase) -> Tensor:

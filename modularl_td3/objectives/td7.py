@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -26,7 +27,7 @@ class TD7Loss(td3.TD3Loss):
         qvalue_network: a list of critics, which may read what both encoders write.
         pair_encoder: reads the state's embedding and the action, and writes an embedding of the
             same size.
-        target_every: the updates between two calls of `update_targets`.
+        target_every: the updates between two calls of `update_targets`. A learner reads it once.
         cloning: the weight of the offline term, which draws the actor to the stored actions.
 
     >>> env = td3.make_env("Pendulum-v1")
@@ -76,9 +77,10 @@ class TD7Loss(td3.TD3Loss):
 
     def value_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         loss, about = super().value_loss(tensordict)
-        lowest, highest = self.seen_range
-        lowest.clamp_(max=about["target_value"].amin())
-        highest.clamp_(min=about["target_value"].amax())
+        if self.training:
+            lowest, highest = self.seen_range
+            lowest.clamp_(max=about["target_value"].amin())
+            highest.clamp_(min=about["target_value"].amax())
         errors = self.prediction_errors(tensordict)
         reduced = {"mean": errors.mean(), "sum": errors.sum(), "none": errors}[self.reduction]
         return loss + reduced, about | {"encoder_error": errors.detach().mean()}
@@ -87,8 +89,8 @@ class TD7Loss(td3.TD3Loss):
         """Return the mean of (g(f(s), a) - f(s'))² for each row."""
         state_encoder, pair_encoder = self.live_encoders
         predicted = self.live_encoders(batch.copy())[pair_encoder.out_keys[0]]
-        with torch.no_grad():
-            # After a terminal step an environment may report anything, NaN included.
+        # After a terminal step an environment may report anything, which no statistic may learn.
+        with torch.no_grad(), _in_eval_mode(state_encoder):
             actual = state_encoder(
                 batch["next"].select(*state_encoder.in_keys).apply(torch.nan_to_num)
             )
@@ -112,6 +114,13 @@ class TD7Loss(td3.TD3Loss):
             td3.SoftUpdate(live, fixed).init_()
         self.value_range.copy_(self.seen_range.nan_to_num(posinf=0, neginf=0))
 
+    def adopt_actor(self) -> None:
+        """Copy the actor's state encoder to the live one. Call it after loading another actor.
+
+        Otherwise `update_targets` would hand the policy an embedding that it has never seen.
+        """
+        td3.SoftUpdate(self.actor_network[0], self.live_encoders[0]).init_()
+
     def critic_parameters(self) -> list[Tensor]:
         return [*super().critic_parameters(), *self.live_encoders.parameters()]
 
@@ -119,3 +128,14 @@ class TD7Loss(td3.TD3Loss):
         critic, actor = super().phases()
         targets = td3.Phase("targets", after=self.update_targets, every=self.target_every)
         return [critic, replace(actor, moves_targets=False), targets]
+
+
+@contextmanager
+def _in_eval_mode(network: nn.Module) -> Iterator[None]:
+    modes = {layer: layer.training for layer in network.modules()}
+    network.eval()
+    try:
+        yield
+    finally:
+        for layer, mode in modes.items():
+            layer.training = mode

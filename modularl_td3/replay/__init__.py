@@ -1,1 +1,1 @@
-"""What is remembered, and how it is drawn: n-step returns, priorities and extra memories."""
+"""Replay buffers, and what fills them: n-step returns, priorities, hindsight and logged data."""

@@ -17,7 +17,10 @@ class Episodes(NamedTuple):
 
 
 class OpenEpisodes:
-    """An episode that outlasts `longest` steps is handed on in parts. Each batch costs one read."""
+    """An episode that outlasts `longest` steps is handed on in parts.
+
+    Each batch synchronises a GPU.
+    """
 
     _held: Columns  # [env, time, ...]
     _end: int  # how many of those steps are filled

@@ -28,7 +28,7 @@ GOAL, NEXT_GOAL, ACHIEVED = "desired_goal", ("next", "desired_goal"), ("next", "
 WINDOWS = ("history", "critic_history")
 LONGEST_EPISODE = 1000
 # Rounding a goal to float32 may take it across a threshold, about once in a million steps.
-EXCUSED_DISAGREEMENTS = 5
+EXCUSED_DISAGREEMENTS, STEPS_FOR_ONE_MORE = 5, 100_000
 
 
 class Window(Protocol):
@@ -43,12 +43,12 @@ class Hindsight:
     A call returns those copies as a flat batch, often an empty one. Store the real steps too.
 
     Args:
-        compute_reward, compute_terminated: Functions of (achieved_goal, desired_goal, info), as in
+        compute_reward, compute_terminated: functions of (achieved_goal, desired_goal, info), as in
             Gymnasium-Robotics. They get NumPy arrays, and an empty info.
-        tensors: Gives them [row, ...] tensors on the batch's device instead.
-        n_steps, gamma: Above 1, the copies are n-step transitions like those of `NStep`.
-        window: The `HistoryWindow` that wrote the batch's "history", whose goals change too.
-        longest: An episode that outlasts this many steps is relabelled in parts.
+        tensors: gives them [row, ...] tensors on the batch's device instead.
+        n_steps, gamma: above 1, the copies are n-step transitions like those of `NStep`.
+        window: the `HistoryWindow` that wrote the batch's "history", whose goals change too.
+        longest: an episode that outlasts this many steps is relabelled in parts.
 
     >>> place, never = torch.tensor([[1.0], [2.0]]), torch.zeros(2, 1, dtype=torch.bool)
     >>> after = {"achieved_goal": place, "desired_goal": 9 + 0 * place, "reward": 0 * place}
@@ -81,10 +81,11 @@ class Hindsight:
         self._nstep = NStep(n_steps, gamma)
         self._goal_columns = None if window is None else window.columns(GOAL)
         self._open = OpenEpisodes(longest)
-        self._disagreements = 0
+        self._excused: float = EXCUSED_DISAGREEMENTS  # below 0 once it has warned
         self._no_rows: Columns = {}
 
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
+        """Take the next [env, time] batch, and return the copies of the episodes that it ends."""
         if STEPS in batch:
             raise InputError(
                 "Hindsight needs one-step transitions. Call it before NStep, and give it n_steps."
@@ -173,13 +174,13 @@ class Hindsight:
 
     def _compare_rewards(self, steps: Columns) -> None:
         """Wrappers that change rewards or goals would leave copies and real steps at odds."""
-        if self._disagreements > EXCUSED_DISAGREEMENTS:
+        if self._excused < 0:
             return
         given = steps[REWARD].flatten().float()
         computed = self._reward(steps[ACHIEVED], steps[NEXT_GOAL]).float()
         wrong = (~computed.isclose(given, rtol=1e-3, atol=1e-4)).nonzero()[:, 0]
-        self._disagreements += len(wrong)
-        if self._disagreements > EXCUSED_DISAGREEMENTS:
+        self._excused += len(given) / STEPS_FOR_ONE_MORE - len(wrong)
+        if self._excused < 0:
             warnings.warn(
                 f"A step's reward is {given[wrong[0]]:g}, but compute_reward gives "
                 f"{computed[wrong[0]]:g} for its goals, and relabelled steps get only the latter. "

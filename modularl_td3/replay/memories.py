@@ -1,4 +1,4 @@
-"""Everything a training loop remembers, behind one object."""
+"""All the replay buffers of a run, behind one object."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -41,19 +41,19 @@ STEPS_AT_ONCE = 1024  # with cameras, unless there are more envs
 
 @dataclass(frozen=True)
 class Recent:
-    """Asks `Memories` for a recent memory of `share` times its capacity."""
+    """Asks `Memories` for a recent buffer of `share` times its capacity."""
 
     schedule: UpdateSchedule
     share: float
 
     def size(self, capacity: int, batch_size: int) -> int:
-        """Return the number of rows: at least a batch, or the memory would never be used."""
+        """Return the number of rows: at least a batch, or the buffer would never be used."""
         if not 0 < self.share <= 1:
             raise InputError(f"The recent share is {self.share!r}, but must be in (0, 1].")
         size = round(self.share * capacity)
         if size < batch_size:
             warnings.warn(
-                f"A recent memory of {self.share:g} × {capacity:,} rows cannot hold a batch, "
+                f"A recent buffer of {self.share:g} × {capacity:,} rows cannot hold a batch, "
                 f"so it gets {batch_size:,} rows.",
                 stacklevel=3,
             )
@@ -62,7 +62,7 @@ class Recent:
 
 @dataclass(frozen=True)
 class Success:
-    """Asks `Memories` for a success memory, and for a warning if `patience` steps bring none."""
+    """Asks `Memories` for a success buffer, and for a warning if `patience` steps bring none."""
 
     schedule: UpdateSchedule
     capacity: int = 10_000
@@ -71,10 +71,10 @@ class Success:
     patience: int = 20_000
 
     def size(self, batch_size: int) -> int:
-        checks.count("The success memory's capacity", self.capacity, least=1)
+        checks.count("The success buffer's capacity", self.capacity, least=1)
         if self.capacity < batch_size:
             raise InputError(
-                f"The success memory's capacity is {self.capacity:,}, so it would never hold a "
+                f"The success buffer's capacity is {self.capacity:,}, so it would never hold a "
                 f"batch of {batch_size:,}. Raise its capacity or lower batch_size."
             )
         return self.capacity
@@ -90,10 +90,10 @@ class Cameras:
 
 
 class Memories:
-    """The main buffer, the optional recent and success memories, and their schedules.
+    """The main buffer, the optional recent and success buffers, and their schedules.
 
     `example` is one unbatched transition with exactly the keys to store. With `n_steps` above 1,
-    every memory holds n-step rows, which also have "steps_to_next_obs". The main one also gets the
+    every buffer holds n-step rows, which also have "steps_to_next_obs". The main one also gets the
     copies that `hindsight` makes, and has room for those on top of its `capacity`.
 
     >>> from tensordict import TensorDict
@@ -136,6 +136,7 @@ class Memories:
         self._nstep = NStep(n_steps, gamma)
 
         self._hindsight = hindsight
+        self._cameras = cameras.cameras if cameras else ()
         self._frames: Frames | None = None
         self._patience = success.patience if success else 0
 
@@ -178,7 +179,7 @@ class Memories:
                 self.success.warn_if_empty()
 
     def due(self, start_step: int, end_step: int) -> list[tuple[TensorDictReplayBuffer, int]]:
-        """Return the memories that earned updates over these steps, each with their number."""
+        """Return the buffers that earned updates over these steps, each with their number."""
         return [
             (buffer, updates)
             for buffer, schedule, least in self._plan.values()
@@ -202,10 +203,16 @@ class Memories:
     def prefill(
         self, transitions: TensorDictBase, *, bounds: tuple[Any, Any] | None = None
     ) -> None:
-        """Check one-step transitions, in any order, and put them into the main memory.
+        """Check one-step transitions, in any order, and put them into the main buffer.
 
         `bounds` is the (low, high) that their actions must lie within.
         """
+        for camera in self._cameras:
+            if camera.stack and camera.stack not in transitions:
+                raise InputError(
+                    f"The transitions have no {camera.stack!r}, the stack of frames that the "
+                    "networks read. Give whole episodes as dataset, or set frame_stack to 1."
+                )
         rows = checked_rows(transitions, self._example, bounds)
         count, capacity = len(rows[DONE]), self.main.storage.max_size
         if count > capacity:
@@ -227,7 +234,7 @@ class Memories:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["buffers"].keys() != self._plan.keys():
             raise InputError(
-                f"The saved memories are {list(state['buffers'])}, but these are "
+                f"The saved replay buffers are {list(state['buffers'])}, but these are "
                 f"{list(self._plan)}. Build them with the saved settings."
             )
         for name, (buffer, *_) in self._plan.items():
@@ -249,7 +256,7 @@ class Memories:
         plan = [(one, whole if one is self.success else row) for one, *_ in self._plan.values()]
         rows = sum(buffer.storage.max_size for buffer, _ in plan)
         size = sum(buffer.storage.max_size * row_bytes(like) for buffer, like in plan)
-        what = f"Replay memory for {rows:,} transitions of {row_bytes(row):,} bytes"
+        what = f"A replay buffer of {rows:,} transitions of {row_bytes(row):,} bytes"
         if cameras is None:
             require_room(size, device, what=what)
         else:

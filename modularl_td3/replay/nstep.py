@@ -50,8 +50,7 @@ class NStep:
 
     def __init__(self, n_steps: int, gamma: float, *, reward_keys: list[Key] | None = None) -> None:
         checks.count("n_steps", n_steps, least=1)
-        if not 0 <= gamma <= 1:
-            raise InputError(f"gamma is {gamma!r}, but must be between 0 and 1.")
+        checks.fraction("gamma", gamma)
         if reward_keys is not None and not (isinstance(reward_keys, list) and reward_keys):
             raise InputError(
                 f"reward_keys is {reward_keys!r}, but must be a list such as [('agents', 'cost')]."
@@ -64,6 +63,7 @@ class NStep:
         self._groups: Groups = ()
 
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
+        """Take the next [env, time] batch, and return the n-step transitions that it completes."""
         if STEPS in batch:
             raise InputError(f"The batch already has {STEPS!r}. Apply NStep only once.")
         steps = columns_of(batch)

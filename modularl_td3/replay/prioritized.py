@@ -1,6 +1,7 @@
 """Proportional prioritised replay (Schaul et al., 2016) and LAP (Fujimoto et al., 2020)."""
 
 import math
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -25,13 +26,13 @@ class PrioritizedSampler(TorchRLPrioritizedSampler):
     P(i)^-beta, scaled so that the batch's largest is 1, under "priority_weight".
 
     Args:
-        max_capacity: The number of rows in the buffer's storage.
+        max_capacity: the number of rows in the buffer's storage.
         alpha: 0 draws uniformly, 1 in proportion to the priorities.
-        beta: The weights' exponent at the start. With None, batches carry no weights.
-        anneal_batches: The number of batches over which beta rises linearly to 1.
+        beta: the weights' exponent at the start. With None, batches carry no weights.
+        anneal_batches: the number of batches over which beta rises linearly to 1.
             With None it stays as it is.
-        min_priority: Smaller priorities are raised to this, so that every row can be drawn.
-        device: Where the priorities live. By default they follow the storage.
+        min_priority: smaller priorities are raised to this, so that every row can be drawn.
+        device: where the priorities live. By default they follow the storage.
 
     >>> from tensordict import TensorDict
     >>> from torchrl.data import TensorDictReplayBuffer, LazyTensorStorage
@@ -74,7 +75,6 @@ class PrioritizedSampler(TorchRLPrioritizedSampler):
 
         device = torch.device(device or "cpu")
         require_room(4 * max_capacity, device, what=f"Prioritising {max_capacity:,} rows")
-        self._tree = SumTree(max_capacity, device)
         self._largest = torch.full((), max(1.0, min_priority), device=device)
         self._batches = torch.zeros((), dtype=torch.long, device=device)
         self._first_beta = torch.zeros((), device=device)
@@ -87,6 +87,11 @@ class PrioritizedSampler(TorchRLPrioritizedSampler):
     ) -> Self:
         """Loss-adjusted prioritisation: mass max(|δ|, 1)^alpha, no weights. Use a Huber loss."""
         return cls(max_capacity, alpha=alpha, beta=None, min_priority=1.0, device=device)
+
+    @cached_property
+    def _tree(self) -> SumTree:
+        """Made on first use, so that a buffer which would not fit is refused before it."""
+        return SumTree(self._max_capacity, self.device)
 
     # Tensor operations only, with state changed in place, so that a compiled step can call them.
 
@@ -108,7 +113,7 @@ class PrioritizedSampler(TorchRLPrioritizedSampler):
     def write(self, index: Tensor, priority: Tensor) -> None:
         """Set the raw priorities of [batch] rows. A row named twice keeps the larger one."""
         priority = priority.detach().reshape(index.shape).float().abs()
-        # One NaN would spoil every sum above it, and finding it would take a host read.
+        # One NaN would spoil every sum above it, and finding it would synchronise a GPU.
         priority = priority.where(priority.isfinite(), self._largest)
         self._largest.copy_(torch.maximum(self._largest, priority.amax()))
         group = torch.searchsorted(index.sort().values, index.contiguous())
@@ -177,8 +182,8 @@ class PrioritizedSampler(TorchRLPrioritizedSampler):
         device = getattr(storage, "device", None)
         if self._follows_storage and isinstance(device, torch.device):
             self._follows_storage = False
-            self._tree.levels = [level.to(device) for level in self._tree.levels]
             self._largest = self._largest.to(device)
+            self._tree.levels = [level.to(device) for level in self._tree.levels]
             self._batches = self._batches.to(device)
             self._first_beta = self._first_beta.to(device)
 
@@ -209,9 +214,7 @@ class PrioritizedSampler(TorchRLPrioritizedSampler):
     def beta(self, value: float) -> None:
         if not self._weighted:
             raise InputError("This sampler gives no weights. Build it with a beta to get them.")
-        if not 0 <= value <= 1:
-            raise InputError(f"beta is {value!r}, but must be between 0 and 1.")
-        self._first_beta.fill_(value)
+        self._first_beta.fill_(checks.fraction("beta", value))
         self._batches.zero_()
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Refusals shared by the replay parts: too little memory, and unfit transitions."""
+"""Refusals shared by the replay parts: too little RAM, and unfit transitions."""
 
 import math
 import warnings
@@ -34,7 +34,7 @@ def require_room(needed: int, device: torch.device, *, what: str) -> None:
 
 
 def _room_in_container() -> float:
-    """psutil sees the host's memory, of which a container may get less."""
+    """psutil sees the machine's memory, of which a container may get less."""
     try:
         return int(CONTAINER_LIMIT.read_text()) - psutil.Process().memory_info().rss
     except (OSError, ValueError):  # no such file, or "max"

@@ -1,4 +1,4 @@
-"""The replay buffer behind every memory: cheap to write to, and cheap to save when half empty."""
+"""A replay buffer that is cheap to write to, and cheap to save when half empty."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -29,7 +29,7 @@ class RingBuffer(TensorDictReplayBuffer):
     """A `TensorDictReplayBuffer` of flat rows, in which the newest overwrite the oldest.
 
     It keeps the keys and dtypes of its first batch, and adds no key of its own. Writing is a slice
-    copy for each dtype, with no host read unless a batch has other dtypes.
+    copy for each dtype, with no GPU synchronisation unless a batch has other dtypes.
     """
 
     def __init__(
@@ -184,7 +184,7 @@ class RingBuffer(TensorDictReplayBuffer):
 
 
 class RecentMemory(RingBuffer):
-    """The newest `capacity` transitions over all envs, to learn from beside a main buffer.
+    """A second replay buffer, of the newest `capacity` transitions over all envs.
 
     >>> from tensordict import TensorDict
     >>> memory = RecentMemory(4)

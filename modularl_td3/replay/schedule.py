@@ -1,4 +1,4 @@
-"""How many updates a memory gets."""
+"""How many updates a replay buffer gets."""
 
 import math
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""A memory of the steps that led to a success, for sparse rewards."""
+"""A replay buffer of the steps that led to a success, for sparse rewards."""
 
 import warnings
 from collections.abc import Callable
@@ -40,7 +40,7 @@ class SuccessMemory(RingBuffer):
 
     The successful step is the last of its window. Each success copies its whole window, so a step
     that led to two successes is stored twice. Other keywords are `device`, `sampler` and
-    `batch_size`. Each batch costs one host read: the number of rows to copy.
+    `batch_size`. Each batch costs one GPU synchronisation, for the number of rows to copy.
 
     >>> from tensordict import TensorDict
     >>> reward, done = torch.tensor([[0.0, 0, 0, 1, 0]]), torch.zeros(1, 5, dtype=torch.bool)
@@ -130,7 +130,7 @@ class SuccessMemory(RingBuffer):
             is_default = self.predicate is positive_reward
             rule = "its reward is above 0" if is_default else "success_predicate says so"
             warnings.warn(
-                "The success memory is still empty, so its updates are skipped. A step counts as "
+                "The success buffer is still empty, so its updates are skipped. A step counts as "
                 f"a success if {rule}. Give a success_predicate that fits this task, such as "
                 "reward == 0 for rewards of -1 and 0.",
                 stacklevel=1,
@@ -151,7 +151,7 @@ class SuccessMemory(RingBuffer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict["window"] != self.window:
             raise InputError(
-                f"The saved success memory has window {state_dict['window']}, but this one has "
+                f"The saved success buffer has window {state_dict['window']}, but this one has "
                 f"{self.window}. Build it with the saved window."
             )
         super().load_state_dict(state_dict)

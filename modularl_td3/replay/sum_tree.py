@@ -7,7 +7,7 @@ FAN_OUT = 32
 
 
 class SumTree:
-    """Draws slots in proportion to their mass. Nothing here reads a tensor on the host."""
+    """Draws slots in proportion to their mass. Nothing here synchronises a GPU."""
 
     def __init__(self, capacity: int, device: torch.device) -> None:
         # Leaves first. Row r of a level holds the children of slot r of the level above.

@@ -24,7 +24,7 @@ class MemoriesWithoutTimeOuts(Memories):
     """Each episode that timed out is stored as if it had been truncated one step earlier.
 
     The step before the time-out has a true next observation, so n-step windows end there. A copy
-    of it takes the time-out's row, which keeps shapes free of the data and spares a host read.
+    of it takes the time-out's row, which keeps shapes free of the data and a GPU unsynchronised.
     The newest step of every env waits for the next batch, which shows whether it was the last.
     """
 
@@ -74,7 +74,7 @@ def _without_time_outs(steps: Columns) -> Columns:
 
 
 def _with_true_start(steps: Columns) -> Columns:
-    """An env that times out at once has no step to repeat, and takes another's. Reads the host."""
+    """An env that times out at once has no step to repeat, and takes another's."""
     lost = _timed_out(steps)
     lost[:, 1:] = False
     if lost[:, 0].all():

@@ -3,7 +3,7 @@ import torch
 from tensordict import TensorDict
 from torch import nn
 
-from modularl_td3 import AveragedPolicy, PolicyCheckpoints, load_policy, train
+from modularl_td3 import AveragedPolicy, InputError, PolicyCheckpoints, load_policy, train
 
 
 def actor_with(bias, actor=None):
@@ -39,6 +39,16 @@ def test_a_pruned_weight_is_zero_in_the_average():
     assert average.policy.bias.item() == 0
 
 
+def test_an_infinite_buffer_stays_as_it_is_and_a_finite_one_is_averaged():
+    actor = actor_with(1)
+    actor.register_buffer("limits", torch.tensor([-torch.inf, 2, torch.inf]))
+    average = AveragedPolicy(actor, updates=2)
+    average.learned(100)
+    actor.limits[1:] = 4
+    average.learned(1)
+    assert average.policy.limits.tolist() == [-torch.inf, 3, 4]
+
+
 def steps(*envs):
     """Each env is a string of steps, such as "[1 2 3]" for a whole episode with those rewards."""
     rows = [env.split() for env in envs]
@@ -64,6 +74,13 @@ def test_updates_wait_for_a_whole_episode_and_only_a_better_actor_is_kept():
     assert (keeper.record, keeper.policy.bias.item()) == (3, 1)
     assert keeper.release(steps("[4]"), 9) == 1
     assert (keeper.record, keeper.policy.bias.item()) == (4, 2)
+
+
+def test_one_envs_steps_need_no_env_dimension_but_must_say_where_episodes_start():
+    keeper = PolicyCheckpoints(actor_with(1))
+    assert (keeper.release(steps("[1 2]")[0], 2), keeper.record) == (2, 3)
+    with pytest.raises(InputError, match="have no 'is_init'"):
+        keeper.release(steps("[1 2]").exclude("is_init"), 4)
 
 
 @pytest.mark.parametrize(("first", "lowered"), [(10, 9), (-10, -11)])

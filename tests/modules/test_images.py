@@ -124,3 +124,23 @@ def test_the_shared_encoder_learns_from_the_critics_alone_and_runs_once_an_input
 def test_an_image_that_only_the_actor_sees_is_not_shared():
     sizes = architecture(CAMERA, PLACE, critic_keys=["place"])
     assert not td3.share_encoders(td3.make_actor(sizes), td3.make_critic(sizes))
+
+
+def test_an_image_of_floats_is_named_and_not_read_as_black():
+    actor = td3.make_actor(architecture(CAMERA))
+    with pytest.raises(td3.InputError, match=r"'camera' is torch\.float32, but .* must be uint8"):
+        actor(TensorDict(camera=noise(*CAMERA.shape) / 255))
+
+
+def test_an_image_beside_its_stack_stays_the_stacks_newest_frame():
+    frames = noise(20, 3, *CAMERA.shape)
+    batch = TensorDict(camera=frames[:, -1], camera_frames=frames, batch_size=[20])
+    shifted = RandomShift(architecture(CAMERA, frame_stack=3), most=2)(batch)
+    assert not torch.equal(shifted["camera_frames"], frames)
+    assert torch.equal(shifted["camera"], shifted["camera_frames"][:, -1])
+
+
+def test_two_images_cannot_share_the_name_of_their_stack():
+    images = (Entry(key, (16, 16), "uint8") for key in [("wrist", "rgb"), "wrist_rgb"])
+    with pytest.raises(td3.InputError, match="both be stacked under 'wrist_rgb_frames'"):
+        architecture(*images, frame_stack=2)

@@ -77,3 +77,10 @@ def test_the_recipe_learns_pendulum_in_any_units(unit, tmp_path):
     mean = td3.train(pendulum_in, env_kwargs=units, **settings).evaluate(50).mean() * unit
     print(f"td3-modern with observations × {unit:g} and rewards ÷ {unit:g}: {mean:.1f}")
     assert mean >= -200
+
+
+def test_whole_number_rewards_are_measured_too():
+    loss, batch = make_loss(reward_size=1)[0], make_batch(2)
+    batch["next", "reward"] = torch.tensor([[-2], [14]])
+    assert loss.value_loss(batch)[0].isfinite()
+    assert loss.value_unit == 10

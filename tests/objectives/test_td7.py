@@ -1,6 +1,7 @@
 """TD7 against the paper's equations, written here on lists of plain tensors."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -101,9 +102,11 @@ class PlainTD7:
         return torch.maximum(*((q - y).abs() for q in qs)).detach().squeeze(1)
 
 
-def build(**options):
-    actor, encoder = td3.make_td7_actor(SHAPE), td3.make_td7_encoder(SHAPE)
-    critics = [td3.make_td7_critic(SHAPE) for _ in range(2)]
+def build(shape=SHAPE, **options):
+    actor, encoder = td3.make_td7_actor(shape), td3.make_td7_encoder(shape)
+    critics = [td3.make_td7_critic(shape) for _ in range(2)]
+    if td3.share_encoders(actor, *critics):
+        options["shared_learns_from"] = "critics"
     loss = td3.TD7Loss(actor, critics, pair_encoder=encoder, bounds=(LOW, HIGH), **options)
     modules = {"f": actor[0], "g": encoder, "actor": actor[1], "q1": critics[0], "q2": critics[1]}
     return loss, modules
@@ -158,6 +161,55 @@ def test_nan_after_a_terminal_step_is_harmless():
     loss, _ = build()
     td3.Learner(loss, compile=False).update(batch)
     assert all(weight.isfinite().all() for weight in loss.parameters())
+
+
+def test_what_follows_a_terminal_step_stays_out_of_the_statistics():
+    batch = make_batch()
+    batch["next", "terminated"][0], batch["next", "observation"][0] = True, 1e30
+    loss, _ = build(replace(SHAPE, normalize=True))
+    loss.value_loss(batch)
+    live = loss.live_encoders[0].module.observe.encoder
+    assert_close(live.mean, batch["observation"].mean(0))
+    assert live.training
+
+
+def test_a_batch_in_eval_mode_does_not_widen_the_range_of_values():
+    loss, batch = build()[0], make_batch()
+    batch["next", "reward"].fill_(2)
+    loss.value_loss(batch)
+    batch["next", "reward"].fill_(50)
+    loss.eval().value_loss(batch)
+    loss.update_targets()
+    assert loss.value_range.tolist() == [2, 2]
+
+
+def test_a_loaded_actor_acts_the_same_after_the_next_copy():
+    (loss, _), other, batch = build(), td3.make_td7_actor(SHAPE), make_batch()
+    loss.actor_network.load_state_dict(other.state_dict())
+    loss.adopt_actor()
+    loss.update_targets()
+    assert torch.equal(loss.actor_network(batch.copy())["action"], other(batch.copy())["action"])
+
+
+def test_assigning_to_tau_is_warned_of():
+    learner = td3.Learner(build()[0], compile=False)
+    with pytest.warns(UserWarning, match="tau has no effect"):
+        learner.tau = 0.1
+
+
+def test_policy_and_critics_share_a_cameras_encoder_and_the_embedding_has_its_own():
+    camera = Entry("observation", (16, 16), "uint8")
+    loss, modules = build(replace(SHAPE, observations=(camera,), encoder_channels=2))
+    fixed, *shared = (modules[n].module.observe.cameras[0] for n in ("f", "actor", "q1", "q2"))
+    assert shared == [shared[0]] * 3
+    batch = make_batch()
+    for side in batch, batch["next"]:
+        side["observation"] = torch.randint(256, (len(batch), 16, 16), dtype=torch.uint8)
+    before = copy.deepcopy([fixed, shared[0]])
+    td3.Learner(loss, compile=False).update(batch)
+    assert torch.equal(fixed.linear.weight, before[0].linear.weight)
+    assert not torch.equal(shared[0].linear.weight, before[1].linear.weight)
+    assert not any(weight is shared[0].linear.weight for weight in loss.actor_parameters())
 
 
 @pytest.mark.parametrize(

@@ -127,12 +127,12 @@ def test_a_task_without_goals_is_named(env, settings, message, tmp_path):
 
 def test_rewards_of_minus_one_and_zero_leave_the_success_memory_empty_with_a_warning(tmp_path):
     settings = TINY_REPLAY | {"recipe": "td3-memories", "steps": 60, "recent_share": 0.2}
-    with pytest.warns(UserWarning, match="success memory is still empty.*reward == 0") as given:
+    with pytest.warns(UserWarning, match="success buffer is still empty.*reward == 0") as given:
         td3.train(Reach, out=tmp_path / "silent", **settings)
     assert len(given) == 1
 
 
-@pytest.mark.filterwarnings("error:The success memory")
+@pytest.mark.filterwarnings("error:The success buffer")
 def test_a_fitting_predicate_gets_no_warning(tmp_path):
     settings = TINY_REPLAY | {"recipe": "td3-memories", "steps": 200, "recent_share": 0.2}
     td3.train(Reach, out=tmp_path, success_predicate=lambda b: b["next", "reward"] == 0, **settings)

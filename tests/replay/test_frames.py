@@ -4,7 +4,7 @@ import pytest
 import torch
 from tensordict import TensorDict
 
-from modularl_td3 import Architecture, HistoryWindow, InputError, UpdateSchedule
+from modularl_td3 import Architecture, HistoryWindow, InputError, PrioritizedSampler, UpdateSchedule
 from modularl_td3.columns import flat
 from modularl_td3.modules.entries import Entry
 from modularl_td3.modules.shifts import RandomShift
@@ -117,6 +117,20 @@ def test_each_frame_is_kept_about_once():
     saved = torch.utils._pytree.tree_leaves(memories.state_dict())
     kept = sum(value.untyped_storage().nbytes() for value in saved if torch.is_tensor(value))
     assert 1 < kept / (1000 * 32 * 32) < 1.15
+
+
+def test_transitions_without_their_stacks_are_told_of_the_ways_out():
+    steps = stream(1, 4, 3, 0)
+    with pytest.raises(InputError, match=r"no 'eye_rgb_frames'.*dataset, or set frame_stack to 1"):
+        build(steps, by_number=True).prefill(steps[0].exclude("eye_rgb_frames"))
+
+
+def test_a_buffer_that_cannot_fit_is_refused_before_its_priorities_are_allocated(monkeypatch):
+    monkeypatch.setattr("modularl_td3.replay.refusals._room_in_container", lambda: 2**26)
+    monkeypatch.delattr("modularl_td3.replay.prioritized.SumTree")
+    options = {"capacity": 10**6, "sampler": PrioritizedSampler.lap(10**6)}
+    with pytest.raises(InputError, match="A replay buffer of 1,000,000 transitions"):
+        build(stream(1, 2, 1, 0), by_number=False, **options)
 
 
 def test_frames_that_cannot_fit_are_refused_before_any_is_stored(monkeypatch):

@@ -165,6 +165,13 @@ def test_memories_wrap_and_resume_bit_for_bit():
     assert (kept[0] == kept[1]).all()
 
 
+def test_one_odd_reward_in_a_hundred_thousand_is_never_warned_of():
+    steps, hindsight = stream(100, 1000), Hindsight(reward, goals=1)
+    steps["next", "reward"][0, 0] = 0
+    for _ in range(7):  # the warning would be an error
+        assert len(hindsight(steps)) > 90_000
+
+
 def test_rewards_that_compute_reward_does_not_give_are_warned_of_once():
     steps = stream(2, 30)
     steps["next", "reward"] *= 10

@@ -21,7 +21,7 @@ from modularl_td3.capture.trace import as_traced
 from modularl_td3.internals import pytorch
 
 TASK_ROWS, TASK_COLUMNS = 384, 64  # as in `products.cpp`
-MULTIPLY_ADDS_PER_OPERATION = 4  # what a product does in the time of a loop's operation
+MULTIPLY_ADDS_PER_OPERATION = 4  # what a matmul does in the time of a loop's operation
 LEAST_WORK_FOR_A_TEAM = 1 << 20  # of a list
 LEAST_WORK_TO_SHARE = 1 << 14  # of a step, once there is a team
 

@@ -61,18 +61,18 @@ def load_transitions(
     ("next", "done") is true in each episode's last row, and so is "terminated" or "truncated".
 
     Args:
-        source: A .npz, HDF5, CSV or Parquet file, or a Minari data set: its folder, the id of a
+        source: a .npz, HDF5, CSV or Parquet file, or a Minari data set: its folder, the id of a
             local one, or a `MinariDataset`.
-        columns: The names of the columns or arrays for "observation", "action", "reward",
+        columns: the names of the columns or arrays for "observation", "action", "reward",
             "next_observation", "terminated", "truncated", "done", "episode" and "step". Each is a
             name, a `*` pattern or a list of them, and for a Dict observation a dict of those.
             The defaults are D4RL's names and the roles' own.
-        time_limit: The steps after which an episode times out, for a log that does not mark
+        time_limit: the steps after which an episode times out, for a log that does not mark
             that. `math.inf` says that none does.
-        split_gaps: End an episode where the "step" skips, instead of refusing the log.
-        action_low, action_high: Bounds that the actions must keep. Minari's are the default.
-        clip_actions: Clip the actions to those bounds, instead of refusing the log.
-        num_actions: For discrete actions, how many there are.
+        split_gaps: ends an episode where the "step" skips, instead of refusing the log.
+        action_low, action_high: bounds that the actions must keep. Minari's are the default.
+        clip_actions: clips the actions to those bounds, instead of refusing the log.
+        num_actions: for discrete actions, how many there are.
 
     >>> import pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
