@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from modularl_td3.cli.readers import ReadNames, ReadNumbers, ReadTable, number
+from modularl_td3.launch.resolve import as_text
 from modularl_td3.recipes.catalog import RECIPES, find_recipe
 from modularl_td3.settings.declaration import settings_of
-from modularl_td3.settings.import_names import short_name
 from modularl_td3.settings.values import Setting
 
 METAVARS = {int: "N", float: "X", str: "NAME"}
@@ -56,13 +56,11 @@ def add_flag(parser: Any, setting: Setting, text: str | None = None) -> None:
 
 def shown_value(value: object) -> str:
     """Write a default for a reader."""
-    if isinstance(value, tuple):
-        return " ".join(map(str, value))
     if isinstance(value, bool):
         return "on" if value else "off"
     if isinstance(value, int | float):
         return f"{value:,}" if isinstance(value, int) and value > 0 else f"{value:.12g}"
-    return short_name(value) if callable(value) else str(value)
+    return as_text(value)
 
 
 def _help(setting: Setting) -> str:

@@ -22,6 +22,7 @@ class ReadNames(argparse.Action):
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option: Any = None) -> None:
         _refuse_swallowed_env(parser, option, values)
+        _refuse_thousands(parser, option, values)
         words = re.findall(r"[^\s,\[\]()'\"]+", " ".join(values))
         setattr(namespace, self.dest, list(map(self.read, words)))
 
@@ -40,6 +41,7 @@ class ReadTable(argparse.Action):
     example, names = "g=9.81", r"[^\W\d]\w*"
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option: Any = None) -> None:
+        _refuse_thousands(parser, option, values)
         table = getattr(namespace, self.dest, {})
         for word in values:
             name, equals, text = word.partition("=")
@@ -81,6 +83,13 @@ class ReadGrid(ReadTable):
 def _value(text: str) -> Any:
     words = {"true": True, "false": False, "inf": float("inf"), "-inf": float("-inf")}
     return words.get(text, literal(text))
+
+
+def _refuse_thousands(parser: Any, option: str, words: list[str]) -> None:
+    """Where commas separate values, 1,024 would be read as 1 and 24."""
+    for word in words:
+        if re.fullmatch(r"([\w.-]+=)?[-\d.,\[\]()]*\d,0\d\d[-\d.,\[\]()]*", word):
+            parser.error(f"{option} splits {word} at each comma. Write a thousand as 1000")
 
 
 def _refuse_swallowed_env(parser: Any, option: str, words: list[str]) -> None:
