@@ -10,7 +10,16 @@ from modularl_td3.errors import InputError, suggest
 from modularl_td3.settings.values import Rule, Setting
 
 SCALARS = (bool, int, float, str)
-ARGUMENTS = ("out", "config", "callback", "help", "command", "path", "checkpoint", "format_version")
+ARGUMENTS = (
+    *("out", "config", "callback", "help", "command", "path", "checkpoint", "format_version"),
+    *("seeds", "grid", "jobs"),  # of a sweep
+)
+# The kinds of value that each of these rules can be checked on.
+RULE_KINDS: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("least", "most", "below", "positive"), (int, float)),
+    "choices": (str,),
+    "writes": (Callable,),
+}
 
 
 def setting(default: Any, help: str, **limits: Any) -> Any:
@@ -80,13 +89,30 @@ def _describe(kind: Any) -> dict[str, Setting]:
             raise InputError(f"The setting {name} has no default. Give it one, such as None.")
         if own.name in ARGUMENTS:
             raise InputError(f"The setting {name} is named like an argument of a run. Rename it.")
+        if isinstance(rule.needs, str) or not all(isinstance(word, str) for word in rule.needs):
+            raise InputError(
+                f"{name} needs {rule.needs!r}, but that must be a tuple of names, such as "
+                "('history',) or ('replay', 'lap'). For another condition, override unused()."
+            )
         for other in filter(None, (*rule.needs[:1], rule.splits)):
             if other not in hints:
                 raise InputError(f"{name} refers to {other!r}, no setting. {suggest(other, hints)}")
         described[own.name] = Setting(
             own.name, own.default, rule, homes[-1].section, **_type(name, hints[own.name])
         )
+        if "rule" in own.metadata:
+            _refuse_idle_rules(name, described[own.name])
     return described
+
+
+def _refuse_idle_rules(name: str, declared: Setting) -> None:
+    for rule, kinds in RULE_KINDS.items():
+        is_given = getattr(declared.rule, rule) != getattr(Rule, rule)
+        if is_given and (declared.item or declared.kind) not in kinds:
+            raise InputError(
+                f"{name} declares {rule}, which applies only to a setting of "
+                f"{' or '.join(kind.__name__ for kind in kinds)}. Leave it out."
+            )
 
 
 def _type(name: str, hint: Any) -> dict[str, Any]:
