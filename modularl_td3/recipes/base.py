@@ -27,9 +27,15 @@ ACTIVATIONS = ("relu", "elu", "gelu", "leaky_relu", "mish", "selu", "silu", "tan
 
 
 class Unused(NamedTuple):
-    """A setting that has no effect unless the setting `switch` is `on`."""
+    """Why a setting has no effect in a run, for `Recipe.unused`.
 
-    value: Any  # what it amounts to then, which may also be given; None if it does not matter
+    Attributes:
+        value: What the setting amounts to, which the run then takes and a user may also give.
+            None if its value does not matter.
+        switch, on: Complete the refusal "... has no effect unless `switch` is `on`".
+    """
+
+    value: Any
     switch: str
     on: str
 
@@ -46,7 +52,8 @@ class Recipe(RunSettings, section="Networks and learning"):
     Attributes:
         discrete: Whether it is for discrete actions.
         presets: For an environment's id, values that replace the defaults.
-        warm_preset: Values that replace them in a run with `init_from`.
+        warm_preset: Values that replace the defaults and the preset in a run with `init_from`,
+            such as less exploration.
 
     >>> import modularl_td3 as td3
     >>> class Wide(td3.TD3Recipe):
@@ -58,48 +65,87 @@ class Recipe(RunSettings, section="Networks and learning"):
     presets: ClassVar[dict[str, dict[str, Any]]] = {}
     warm_preset: ClassVar[dict[str, Any]] = {}
 
-    gamma: float = setting(0.99, "the discount", most=1)
-    lr: float = setting(3e-4, "Adam's learning rate")
-    lr_decay_updates: int = setting(0, "updates over which learning rates fall linearly")
-    lr_floor: float = setting(
-        0.1, "the share of each rate that is left then", most=1, needs=("lr_decay_updates",)
+    gamma: float = setting(0.99, "discount factor", most=1)
+    lr: float = setting(3e-4, "learning rate of Adam")
+    lr_decay_updates: int = setting(
+        0, "updates over which the learning rates fall linearly to lr_floor; 0 keeps them constant"
     )
-    adam_betas: tuple[float, float] = setting((0.9, 0.999), "the decays of Adam's moments", below=1)
-    adam_eps: float = setting(1e-8, "the ε in its denominator", positive=True)
-    batch_size: int = setting(256, "transitions in an update", positive=True)
+    lr_floor: float = setting(
+        0.1,
+        "fraction of each learning rate that is left after its decay",
+        most=1,
+        needs=("lr_decay_updates",),
+    )
+    adam_betas: tuple[float, float] = setting(
+        (0.9, 0.999), "decay rates of Adam's first and second moments", below=1
+    )
+    adam_eps: float = setting(1e-8, "epsilon in Adam's denominator", positive=True)
+    batch_size: int = setting(256, "transitions in each update", positive=True)
     anchor_updates: int = setting(
         10_000,
-        "updates in which an inherited actor's leeway around its first policy doubles; 0 frees it",
+        "a penalty holds an inherited actor near the policy it began as, and the allowed distance "
+        "doubles in this many updates; 0 for no penalty",
         needs=("init_from",),
     )
     actor: Callable = setting(
-        "modularl_td3:make_actor", "the function that builds the actor", writes=("action",)
+        "modularl_td3:make_actor",
+        "the function that builds the actor from an Architecture",
+        writes=("action",),
     )
     critic: Callable = setting(
-        "modularl_td3:make_critic", "the one that builds a critic", writes=("state_action_value",)
+        "modularl_td3:make_critic",
+        "the function that builds a critic from an Architecture",
+        writes=("state_action_value",),
     )
-    actor_keys: tuple[str, ...] | None = setting(None, "the entries that the actor observes (all)")
-    critic_keys: tuple[str, ...] | None = setting(None, "those that a critic observes (all)")
+    actor_keys: tuple[str, ...] | None = setting(
+        None,
+        "entries of a Dict observation that the actor sees, a nested one as camera.pixels; if "
+        "unset, all",
+    )
+    critic_keys: tuple[str, ...] | None = setting(
+        None, "entries of a Dict observation that the critics see; if unset, all"
+    )
     hidden_sizes: tuple[int, ...] = setting(
-        (256, 256), "the widths of the hidden layers", positive=True
+        (256, 256), "widths of the hidden layers", positive=True
     )
-    activation: str = setting("relu", "what follows each", choices=ACTIVATIONS)
-    layer_norm: bool = setting(False, "normalise each before its activation")
-    dense: bool = setting(False, "feed the input to every hidden layer")
-    normalize: bool = setting(False, "standardise observations inside the networks")
-    history: int = setting(0, "observations in the window that a transformer reads")
-    history_layers: int = setting(1, "its layers", positive=True, needs=("history",))
-    history_heads: int = setting(4, "its attention heads", positive=True, needs=("history",))
-    history_size: int = setting(64, "its width", positive=True, needs=("history",))
-    flat_images: bool = setting(False, "flatten images like any other entry, without convolutions")
+    activation: str = setting(
+        "relu", "activation function of the hidden layers", choices=ACTIVATIONS
+    )
+    layer_norm: bool = setting(
+        False, "apply layer normalisation before each hidden layer's activation"
+    )
+    dense: bool = setting(False, "feed the network's input to every hidden layer, as in D2RL")
+    normalize: bool = setting(
+        False, "standardise observations by their running mean and variance, inside the networks"
+    )
+    history: int = setting(
+        0,
+        "number of latest observations that the networks read through a transformer; 0 reads only "
+        "the current one",
+    )
+    history_layers: int = setting(
+        1, "layers of the transformer that reads the history", positive=True, needs=("history",)
+    )
+    history_heads: int = setting(
+        4,
+        "attention heads of the transformer that reads the history",
+        positive=True,
+        needs=("history",),
+    )
+    history_size: int = setting(
+        64, "width of the transformer that reads the history", positive=True, needs=("history",)
+    )
+    flat_images: bool = setting(
+        False, "flatten images like any other observation, in place of a convolutional encoder"
+    )
     frame_stack: int = setting(
-        3, "the last frames of an image that the networks see", positive=True, most=64
+        3, "number of latest frames of each image that the networks see", positive=True, most=64
     )
     encoder_channels: int = setting(
-        32, "filters in each convolution of an image's encoder", positive=True, most=1024
+        32, "filters in each convolution of an image encoder", positive=True, most=1024
     )
     encoder_size: int = setting(
-        50, "features that an image's encoder gives", positive=True, most=65_536
+        50, "features that an image encoder outputs", positive=True, most=65_536
     )
 
     def make_learner(
@@ -123,21 +169,34 @@ class Recipe(RunSettings, section="Networks and learning"):
 
     @classmethod
     def preset_for(cls, env: str | None, device: str) -> dict[str, Any]:
-        """Return the preset for an environment's id, or None for a function, on a device."""
+        """Return the preset for an environment and a device. `env` is None unless it is an id."""
         return cls.presets.get(env or "", {})
 
     def review(self, row: dict[str, float]) -> str | None:
         """Return a warning about a row of metrics, if it calls for one. A run shows the first."""
         return None
 
-    # The rest is internal. `train` calls it, and it depends only on how batches reach the learner.
-
     def unused(self) -> dict[str, Unused]:
-        return (
-            {"anchor_updates": Unused(0, "recipe", "for continuous actions")}
-            if self.discrete
-            else {}
-        )
+        """Return the settings that have no effect in this run. Add yours to `super().unused()`.
+
+        Giving one of them is refused, and settings.toml leaves them out. Where a setting only
+        depends on another's value, `setting(needs=...)` says so more briefly.
+
+        >>> import modularl_td3 as td3
+        >>> class Curious(td3.TD3Recipe):
+        ...     bonus: float = td3.setting(0.1, "weight of the exploration bonus")
+        ...
+        ...     def unused(self):
+        ...         own = {"bonus": td3.Unused(0, "offline", "false")} if self.offline else {}
+        ...         return super().unused() | own
+        >>> Curious(offline=True).unused()["bonus"].value
+        0
+        """
+        if self.discrete:
+            return {"anchor_updates": Unused(0, "recipe", "for continuous actions")}
+        return {}
+
+    # The rest is internal. `train` calls it, and it depends only on how batches reach the learner.
 
     def assemble(self, spaces: Spaces) -> Algorithm:
         from modularl_td3.training.algorithms import OnPolicy

@@ -7,39 +7,52 @@ from modularl_td3.settings.declaration import setting
 
 HELD_OUT = 0.05
 
-# What each setting amounts to when nothing is collected. None: it does not matter.
+# What each setting of a run or its replay amounts to then. None: it does not matter.
 WITHOUT_COLLECTING = {
-    **{"num_envs": 1, "workers": 0, "warmup_steps": 0, "updates_per_step": 1, "update_every": 1},
-    **{"recent_updates_per_step": 0, "success_updates_per_step": 0, "judged_episodes": 0},
-    **dict.fromkeys(("ray_address", "backend", "buffer_size", "prefill")),
-    **dict.fromkeys(("exploration", "exploration_noise")),
-    **dict.fromkeys(("epsilon", "final_epsilon", "epsilon_decay_steps")),
+    "num_envs": 1,
+    "workers": 0,
+    "ray_address": None,
+    "backend": None,
+    "buffer_size": None,
+    "prefill": None,
+    "warmup_steps": 0,
+    "updates_per_step": 1,
+    "update_every": 1,
+    "recent_updates_per_step": 0,
+    "success_updates_per_step": 0,
 }
 WITHOUT_AN_ENV = {
     "eval_every": 0,
-    **dict.fromkeys(("eval_episodes", "stop_at_return", "env_kwargs", "action_limit")),
+    "eval_episodes": None,
+    "stop_at_return": None,
+    "env_kwargs": None,
+    "action_limit": None,
 }
 
 
 class LoggedDataRecipe(Recipe, section="Logged data"):
     dataset: str | None = setting(
-        None, "logged transitions to learn from: a file, or a Minari data set"
+        None,
+        "logged transitions to learn from: a .npz, HDF5, CSV or Parquet file, or a Minari data set",
     )
     dataset_columns: dict[str, Any] | None = setting(
         None,
-        "which columns of a table hold the observation, action, reward and so on",
+        "the data set's columns for the observation, action, reward and so on; if unset, found by "
+        "their usual names",
         needs=("dataset",),
     )
     dataset_options: dict[str, Any] | None = setting(
         None, "further arguments of load_transitions, such as clip_actions", needs=("dataset",)
     )
     offline: bool = setting(
-        False, "learn from the data set alone, with steps counting updates (true without an env)"
+        False,
+        "learn from the data set alone and collect nothing, so that steps counts updates; always "
+        "on without an env",
     )
     held_out: float | None = setting(
         None,
-        "the share of episodes kept out of offline training to measure errors on "
-        "(0.05 without an env, else 0)",
+        "fraction of the episodes kept out of offline training, to measure errors on; if unset, "
+        "0.05 without an env and 0 with one",
         most=0.5,
         needs=("offline",),
     )
@@ -55,9 +68,7 @@ class LoggedDataRecipe(Recipe, section="Logged data"):
             unused["stop_at_return"] = Unused(None, "eval_every", "above 0")
         if self.env is None:
             unused |= {name: Unused(to, "env", "given") for name, to in WITHOUT_AN_ENV.items()}
-        return super().unused() | {
-            name: about for name, about in unused.items() if name in vars(self)
-        }
+        return super().unused() | {name: why for name, why in unused.items() if name in vars(self)}
 
 
 def is_offline(recipe: Recipe) -> bool:

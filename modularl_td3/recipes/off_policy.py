@@ -99,19 +99,20 @@ class OffPolicyRecipe(LoggedDataRecipe, section="Replay"):
     )
     recent_updates_per_step: float = setting(
         0.0,
-        "extra updates for each collected transition, from a buffer of the newest ones; 0 for none",
+        "extra updates for each collected transition, from the recent buffer, which holds the "
+        "newest ones; 0 for none",
     )
     recent_share: float = setting(
         0.01,
-        "capacity of the buffer of newest transitions, as a fraction of buffer_size",
+        "capacity of the recent buffer, as a fraction of buffer_size",
         positive=True,
         most=1,
         needs=("recent_updates_per_step",),
     )
     success_updates_per_step: float = setting(
         0.0,
-        "extra updates for each collected transition, from a buffer of those that led to a "
-        "success; 0 for none",
+        "extra updates for each collected transition, from the success buffer, which holds those "
+        "that led to a success; 0 for none",
     )
     success_size: int = setting(
         10_000,

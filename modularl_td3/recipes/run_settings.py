@@ -1,4 +1,4 @@
-"""The settings of a run, whatever it trains. 0 turns a feature off, and None derives a value."""
+"""The settings of a run, whatever it trains."""
 
 import math
 from typing import Any
@@ -10,61 +10,104 @@ BATCH_STEPS = 50  # enough to hide the loop's own cost
 
 class RunSettings(Settings, section="Run"):
     env: str | None = setting(
-        None, "a Gymnasium id, module:Id or module:function()", takes_objects=True
+        None,
+        "the environment: a Gymnasium id, module:Id to import the module that registers it, or "
+        "module:function() that builds it; if unset, train on dataset alone",
+        takes_objects=True,
     )
-    env_kwargs: dict[str, Any] | None = setting(None, "arguments for gym.make or that function")
+    env_kwargs: dict[str, Any] | None = setting(
+        None, "arguments for gym.make, or for the function that builds the environment"
+    )
     action_limit: float | None = setting(
-        None, "bound a tensor simulator's actions to ± this", positive=True
+        None,
+        "bound each action of a GPU simulator to plus or minus this; if unset, its own bounds hold",
+        positive=True,
     )
-    recipe: str = setting("td3", "the algorithm: a built-in one, or module:Name")
+    recipe: str = setting(
+        "td3", "the algorithm: a built-in recipe's name, or your own as module:Name"
+    )
     steps: int = setting(
-        1_000_000, "environment steps in all, summed over envs; offline, updates", positive=True
+        1_000_000,
+        "length of the run: environment steps summed over all envs, or updates if offline",
+        positive=True,
     )
     init_from: str | None = setting(
-        None, "start from the networks of a run, a policy file or a Stable-Baselines3 model.zip"
+        None,
+        "start from the networks of a run's folder, a policy file or a Stable-Baselines3 "
+        "model.zip; if unset, from new ones",
     )
     stop_at_return: float | None = setting(
         None,
-        "end once an evaluation's mean return reaches this (training's, if eval_every is 0)",
+        "stop once an evaluation's mean return reaches this, or training's if eval_every is 0; if "
+        "unset, run all steps",
         least=-math.inf,
     )
-    seed: int = setting(0, "fixes the weights, the noise and the episodes", most=2**31 - 1)
-    num_envs: int | None = setting(None, "environments in all (one a worker)", positive=True)
-    device: str = setting("cpu", "cpu, cuda or cuda:N")
+    seed: int = setting(
+        0, "seed of the initial weights, the noise and the episodes", most=2**31 - 1
+    )
+    num_envs: int | None = setting(
+        None,
+        "number of parallel environments, over all workers; if unset, one for each worker, or else "
+        "one",
+        positive=True,
+    )
+    device: str = setting("cpu", "where to train: cpu, cuda or cuda:N")
     backend: str = setting(
-        "auto", "whose version of the task runs", choices=("auto", "gymnasium", "batched")
+        "auto",
+        "which implementation of a task runs: Gymnasium's, or this package's batched one, which "
+        "auto takes for the classic tasks and, on CUDA, for MuJoCo's",
+        choices=("auto", "gymnasium", "batched"),
     )
-    preset: bool = setting(True, "start from the task's preset, if it has one")
-    compile: bool = setting(True, "compile the update and the rollout")
-    tf32: bool = setting(True, "allow TensorFloat-32 in matrix multiplications, on CUDA")
+    preset: bool = setting(True, "use the recipe's tuned settings for this task, if it has any")
+    compile: bool = setting(True, "compile the update and the rollout; off runs eager PyTorch")
+    tf32: bool = setting(
+        True, "allow TensorFloat-32 in matrix multiplications; it matters only on CUDA"
+    )
     threads: int | None = setting(
-        None, "PyTorch's threads (as many as the networks can use)", positive=True, most=1024
+        None,
+        "number of PyTorch's CPU threads; if unset, as many as the networks' size can use",
+        positive=True,
+        most=1024,
     )
-    workers: int | None = setting(None, "processes that collect (0, or 2 on Ray)")
-    ray_address: str | None = setting(None, "collect on Ray: HOST:PORT, or local")
+    workers: int | None = setting(
+        None,
+        "number of processes that collect; 0 collects in the training process; if unset, 0, or 2 "
+        "with ray_address",
+    )
+    ray_address: str | None = setting(
+        None, "run the workers on Ray: a cluster's HOST:PORT, or local to start one"
+    )
     frames_per_batch: int | None = setting(
-        None, "steps collected between spells of learning (50, or one of each env)", positive=True
+        None,
+        "steps collected before each round of updates, rounded up to a multiple of num_envs; if "
+        "unset, 50",
+        positive=True,
     )
     log_every: int | None = setting(
-        None, "steps between rows of metrics (1,000, more beyond 50 envs)", positive=True
+        None,
+        "steps between rows of metrics; if unset, 1,000 times ceil(num_envs / 50)",
+        positive=True,
     )
     eval_every: int | None = setting(
-        None, "steps between evaluations, 0 for none (5,000, more beyond 50 envs)"
+        None,
+        "steps between evaluations; 0 for none; if unset, 5,000 times ceil(num_envs / 50)",
     )
     eval_episodes: int = setting(10, "episodes in an evaluation", positive=True)
     checkpoint_every: int | None = setting(
-        None, "steps between checkpoints, 0 for the start and end only (50,000, likewise)"
+        None,
+        "steps between checkpoints; 0 saves only at the start and the end; if unset, 50,000 times "
+        "ceil(num_envs / 50)",
     )
     logger: str | None = setting(
         None,
-        "also log there",
+        "a logger that gets the metrics, in addition to metrics.csv",
         choices=("tensorboard", "csv", "wandb", "mlflow"),
         takes_objects=True,
     )
     quiet: bool = setting(False, "print nothing but warnings and errors")
 
     def derived(self, num_envs: int) -> dict[str, Any]:
-        """Return the values that stand in for None, once the number of envs is known."""
+        """Return values for the settings that are left None, once the number of envs is known."""
         batches = math.ceil(num_envs / BATCH_STEPS)
         return {
             "frames_per_batch": BATCH_STEPS,

@@ -42,6 +42,12 @@ class TD7Recipe(td3.TD3Recipe, section="TD7"):
         "step from which judged_episodes assess a policy; before it, one episode does",
         needs=("judged_episodes",),
     )
+    frames_per_batch: int | None = td3.setting(
+        None,
+        "steps collected before each round of updates, rounded up to a multiple of num_envs; "
+        "if unset, num_envs, or 50 with judged_episodes 0",
+        positive=True,
+    )
 
     actor = "modularl_td3:make_td7_actor"  # type: ignore[assignment]
     loss = "modularl_td3:TD7Loss"  # type: ignore[assignment]
