@@ -1,18 +1,20 @@
 """Where a log's episodes end, and which of the ends are terminal."""
 
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from modularl_td3.errors import InputError
+from modularl_td3.replay.logged.doubts import (
+    SHOW_TIME_OUTS,
+    doubt_lengths,
+    doubt_resets,
+    doubt_terminals,
+    require_marks,
+)
 from modularl_td3.replay.logged.faults import read_flags
-from modularl_td3.replay.logged.order import episode_changes, jumps, step_breaks
+from modularl_td3.replay.logged.order import begin_late, episode_changes, jumps, step_breaks
 from modularl_td3.replay.logged.recording import Recording
-
-# Any of these shows where an episode stops without a terminal state.
-SHOW_TIME_OUTS = ("truncated", "done", "episode", "step", "next_observation")
 
 
 class Ends(NamedTuple):
@@ -26,23 +28,24 @@ class Ends(NamedTuple):
 
 
 def find_ends(recording: Recording, *, time_limit: float | None, split_gaps: bool) -> Ends:
-    _require_marks(recording, time_limit)
+    require_marks(recording, time_limit)
     doubts: list[str] = []
     blank = _blank_steps(recording)
     terminated, truncated, done = (
         read_flags(recording, role, blank) for role in ("terminated", "truncated", "done")
     )
     last, jumped = terminated | truncated | done, np.zeros(len(recording), bool)
-    parted = np.zeros_like(last)
+    parted, gaps = np.zeros_like(last), np.zeros_like(last)
     last[-1] = parted[-1] = jumped[-1] = True
     if "episode" in recording:
         parted[:-1] = episode_changes(recording)
     if "step" in recording:
-        parted[:-1] |= step_breaks(recording, last | parted, split_gaps=split_gaps)
+        falls, gaps[:-1] = step_breaks(recording, last | parted, split_gaps=split_gaps)
+        parted[:-1] |= falls | gaps[:-1]
     last |= parted
     if "terminated" not in recording:
         terminated = done & ~truncated
-    elif not recording.gymnasium_flags and truncated.any() and terminated[truncated].all():
+    elif not recording.from_gymnasium and truncated.any() and terminated[truncated].all():
         doubts.append(
             f"{recording.place(int(truncated.argmax()))}: this time-out is flagged as terminal "
             "too, like all the others, so they are all read as time-outs only."
@@ -58,36 +61,27 @@ def find_ends(recording: Recording, *, time_limit: float | None, split_gaps: boo
         unmarked = jumped & ~last
         last |= jumped
         if unmarked.any() and any(role in recording for role in SHOW_TIME_OUTS[:-1]):
+            gaps |= unmarked
             doubts.append(
                 f"{recording.place(int(unmarked.argmax()))}: the next observation is not that of "
                 f"the following row, though no episode ends here ({unmarked.sum():,} such gaps in "
                 "all). The episode is cut at each, as at a time-out."
             )
     if time_limit is None:
-        doubts += _doubt_terminals(recording, last, terminated, final)
+        doubts += doubt_terminals(recording, last, terminated, final)
     elif time_limit < math.inf:
         timed_out = (_steps_taken(last) % int(time_limit) == 0) & ~final
         last |= timed_out
+        if "truncated" not in recording and terminated[timed_out].all():
+            # The flag may mark time-outs too, and only an episode's length tells them apart.
+            unsure = terminated & ~timed_out & _lacking_rows(recording, last, gaps, final)
+            doubts += doubt_lengths(recording, unsure)
+            terminated &= ~unsure
         if "truncated" not in recording:
             terminated &= ~timed_out
+    if "next_observation" in recording and not recording.from_gymnasium:
+        doubts += doubt_resets(recording, last, terminated, jumped)
     return Ends(last, terminated, final, jumped, doubts)
-
-
-def _require_marks(recording: Recording, time_limit: float | None) -> None:
-    if time_limit is not None or "terminated" in recording or "truncated" in recording:
-        return
-    if "done" in recording:
-        raise InputError(
-            f"{recording.fields['done',].label()} in {recording.source} does not tell terminal "
-            "states from time-outs. Name it in columns as 'terminated' or as 'truncated' if it is "
-            "always that, or give the time_limit of an episode."
-        )
-    if not any(role in recording for role in SHOW_TIME_OUTS):
-        raise InputError(
-            f"nothing in {recording.source} says where an episode ends. Name a column for "
-            "'episode', 'step', 'terminated' or 'truncated', or give the time_limit of an episode, "
-            "which is inf for one unbroken run."
-        )
 
 
 def _blank_steps(recording: Recording) -> np.ndarray:
@@ -115,24 +109,16 @@ def _steps_taken(last: np.ndarray) -> np.ndarray:
     return np.arange(1, len(last) + 1) - np.repeat(stops - lengths, lengths)
 
 
-def _doubt_terminals(
-    recording: Recording, last: np.ndarray, terminated: np.ndarray, final: np.ndarray
-) -> Iterator[str]:
-    """Object where time-outs may hide among the terminal flags, or have no mark at all."""
-    if "truncated" in recording or "done" in recording or "terminated" not in recording:
-        return
-    label = recording.fields["terminated",].label()
+def _lacking_rows(
+    recording: Recording, last: np.ndarray, gaps: np.ndarray, final: np.ndarray
+) -> np.ndarray:
+    """Flag the last row of each episode of which the log has lost earlier rows."""
     stops = np.flatnonzero(last)
-    lengths = np.diff(stops, prepend=-1)
-    longest = terminated[stops[(lengths == lengths.max()) & ~final[stops]]]
-    if len(longest) > 1 and longest.all():
-        raise InputError(
-            f"{label} in {recording.source} is set at the end of all {len(longest)} longest "
-            f"episodes, after {lengths.max()} steps, so it seems to mark time-outs too. Give "
-            f"time_limit={lengths.max()} if so, and time_limit=inf if they are terminal states."
-        )
-    if not any(role in recording for role in SHOW_TIME_OUTS):
-        yield (
-            f"only {label} ends the episodes of {recording.source}, so one that timed out would "
-            "run into the next. Add 'timeouts', or give the time_limit, which is inf if none."
-        )
+    starts = np.append(0, stops[:-1] + 1)
+    lacking = np.append(False, gaps[stops[:-1]])
+    if "step" in recording:
+        others = ~lacking & ~final[starts]
+        lacking[others] = begin_late(recording, starts[others])
+    flags = np.zeros_like(last)
+    flags[stops] = lacking
+    return flags

@@ -79,7 +79,7 @@ def read_dataset(dataset: Any, source: str) -> Recording:
     def place(row: int) -> str:
         return f"{source}, episode {ids[row]}, step {row - np.argmax(ids == ids[row])}"
 
-    return Recording(source, fields, place, declared, gymnasium_flags=True)
+    return Recording(source, fields, place, declared, from_gymnasium=True)
 
 
 def _steps(

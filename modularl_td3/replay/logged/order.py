@@ -46,8 +46,10 @@ def episode_changes(recording: Recording) -> np.ndarray:
     return (ids[1:] != ids[:-1]).any(-1)
 
 
-def step_breaks(recording: Recording, ended: np.ndarray, *, split_gaps: bool) -> np.ndarray:
-    """For each row but the last, whether the count starts again, or skips rows, after it."""
+def step_breaks(
+    recording: Recording, ended: np.ndarray, *, split_gaps: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each row but the last: whether the count starts again after it, and whether it skips."""
     field, steps = recording.fields["step",], recording.column("step").astype(np.float64)
     rises, inside = np.diff(steps), ~ended[:-1]
     rising = rises[inside & (rises > 0)]
@@ -68,7 +70,18 @@ def step_breaks(recording: Recording, ended: np.ndarray, *, split_gaps: bool) ->
             f"{steps[row]:.15g}, so {fault}. Correct the log, or set split_gaps to end an episode "
             "at each such gap."
         )
-    return skips | falls
+    return falls, skips
+
+
+def begin_late(recording: Recording, starts: np.ndarray) -> np.ndarray:
+    """For each first row of an episode, whether its step is past that at which most begin."""
+    steps = recording.column("step").astype(np.float64)
+    rises = np.diff(steps)
+    if rises.min(initial=0) < 0 < rises.max(initial=0):  # or else it is a clock that runs on
+        late = steps[starts] - steps.min() > np.median(rises[rises > 0]) / 2
+        if late.mean() <= 0.5:
+            return late
+    return np.zeros(len(starts), bool)
 
 
 def jumps(recording: Recording) -> np.ndarray:

@@ -33,7 +33,7 @@ class Recording:
     place: Callable[[int], str]
     # What the format itself says:
     declared: dict[str, Any] = field(default_factory=dict)  # bounds, or the number of actions
-    gymnasium_flags: bool = False  # a step that has both flags is terminal
+    from_gymnasium: bool = False  # both flags mean terminal, and final observations are true
 
     def __post_init__(self) -> None:
         reward = self.fields["reward",]

@@ -1,6 +1,7 @@
 import math
 import re
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -154,6 +155,59 @@ def test_a_clock_shows_gaps_despite_its_jitter(load):
         (3, None),
         (4, "truncated"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("lost", "without", "options"),
+    [
+        (0, (NEXT,), {}),  # the log begins inside an episode
+        (2, (NEXT,), {"split_gaps": True}),
+        (2, ("step",), {}),  # only the next observation shows the gap
+    ],
+)
+def test_lost_rows_do_not_turn_a_time_out_into_a_terminal_state(load, lost, without, options):
+    rows = steps([(6, "truncated"), (3, "terminated"), (6, "truncated")])
+    rows = [row | {"done": row["last"]} for row in rows[:lost] + rows[lost + 1 :]]
+    named = arrays(rows, without=("episode", "terminals", "timeouts", *without))
+    with pytest.warns(UserWarning, match="lacks earlier rows|cut at each") as given:
+        loaded = load(named, time_limit=6, **options)
+    assert re.search(r"row 4 .* lacks earlier rows.*\(1 such", str(given[-1].message))
+    assert [row[0] for row in loaded if row[-1] == "terminated"] == [12]
+
+
+def test_a_flag_that_is_seen_to_spare_time_outs_is_trusted_in_a_partial_episode(load):
+    rows = steps([(3, "terminated"), (4, "truncated"), (2, None)])[1:]
+    assert load(arrays(rows, without=("timeouts",)), time_limit=4) == expected(rows)
+
+
+def test_a_clock_that_runs_on_does_not_make_episodes_seem_partial(load):
+    rows = steps([(4, "truncated"), (2, "terminated")])
+    rows = [row | {"done": row["last"], "step": time} for time, row in enumerate(rows)]
+    named = arrays(rows, without=("episode", "terminals", "timeouts"))
+    assert load(named, time_limit=4) == expected(rows)
+
+
+def test_next_observations_from_after_a_reset_are_warned_of(load):
+    rows = steps([(3, "truncated"), (2, "terminated"), (2, None)])
+    named = arrays(rows)
+    named[NEXT][:-1] = named["observations"][1:]
+    with pytest.warns(UserWarning, match=r"row 2 .* the following episode's first"):
+        load(named)
+    assert load(named, columns={"next_observation": []}) == expected(rows, has_next=False)
+    named["terminals"][2], named["timeouts"][2] = 1, 0  # no critic reads what follows these
+    load(named, time_limit=math.inf)
+
+
+def test_the_reset_steps_of_a_vector_env_are_warned_of(load):
+    env = gym.make_vec("Pendulum-v1", 1, "sync", max_episode_steps=4)
+    (seen, _), action, rows = env.reset(seed=0), np.zeros((1, 1)), []
+    for _ in range(12):
+        after, *outcome, _ = env.step(action)
+        rows.append((seen, action, after, *outcome))
+        seen = after
+    names = ("observations", "actions", NEXT, "rewards", "terminals", "timeouts")
+    with pytest.warns(UserWarning, match=r"row 4 .* vector environment resets"):
+        load(dict(zip(names, map(np.concatenate, zip(*rows, strict=True)), strict=True)))
 
 
 def test_environments_that_alternate_are_parted(load):
