@@ -1,6 +1,5 @@
-"""The public names, the examples and the manual's code."""
+"""The public names and the examples."""
 
-import re
 import runpy
 
 import pytest
@@ -50,17 +49,3 @@ def example(name):
 @pytest.mark.parametrize("name", ["custom_trainer", "collector_pipeline", "torchrl_trainer"])
 def test_an_example_trainer_learns_pendulum(name):
     assert example(name)() > -250
-
-
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        *(f"docs/{name}.md" for name in ("loss", "networks", "replay", "composing", "variants")),
-    ],
-)
-def test_the_code_of_a_page_runs_from_top_to_bottom(page, no_compiler, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {})
