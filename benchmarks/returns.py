@@ -39,6 +39,7 @@ LEFT_OUT = {
     "n_steps": {"n_steps": 1},
     "reward_size": {"reward_size": 0},
     "saturation_penalty": {"saturation_penalty": 0},
+    "pessimism below 1": {"pessimism": 1},
     "lr_decay_updates": {"lr_decay_updates": 0},
     "average_updates": {"average_updates": 0},
 }

@@ -43,9 +43,9 @@ class ModernTD3Loss(TD3Loss):
         actor_network: Any,
         qvalue_network: Any,
         *,
-        reward_size: float = 0.1,
-        pessimism: float = 1.0,
-        saturation_penalty: float = 0.005,
+        reward_size: float = 0.4,
+        pessimism: float = 0.6,
+        saturation_penalty: float = 0.01,
         delay_actor: bool = False,
         **options: Any,
     ) -> None:

@@ -11,13 +11,13 @@ class TD3ModernRecipe(td3.TD3Recipe, section="Modern TD3"):
     """The recipe `td3-modern`. One set of defaults serves every task, so it has no presets."""
 
     reward_size: float = td3.setting(
-        0.1, "scale rewards to this root mean square for the critics; 0 leaves them unscaled"
+        0.4, "scale rewards to this root mean square for the critics; 0 leaves them unscaled"
     )
     pessimism: float = td3.setting(
-        1.0, "the critics' target: their mean at 0, their minimum at 1, or in between", most=1
+        0.6, "the critics' target: their mean at 0, their minimum at 1, or in between", most=1
     )
     saturation_penalty: float = td3.setting(
-        0.005, "weight of the penalty that keeps the actor's tanh from saturating; 0 for none"
+        0.01, "weight of the penalty that keeps the actor's tanh from saturating; 0 for none"
     )
 
     loss = "modularl_td3:ModernTD3Loss"  # type: ignore[assignment]
