@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -161,8 +162,9 @@ class Loop:
         if frames > 0:
             try:
                 batch = self.collector.collect(frames)
-            except RunError as error:
-                if not isinstance(self.collector, WorkerPool):
+            except Exception as error:
+                if not (isinstance(error, RunError) and isinstance(self.collector, WorkerPool)):
+                    self._save_from_a_broken_batch()
                     raise
                 self._save()  # a pool's state is that of its last whole batch
                 raise RunError(f"{error}\nGo on with: {resume_command(run.path)}") from error
@@ -172,6 +174,18 @@ class Loop:
             held = self._unlearned
             self._unlearned = batch if held is None else torch.cat([held, batch], dim=1)
         return self._unlearned
+
+    def _save_from_a_broken_batch(self) -> None:
+        """An env that a resume resets anyway costs no earlier step, which a robot's user needs.
+
+        One that could be restored is by now ahead of the run, so its last checkpoint stands.
+        """
+        with suppress(InputError, RunError):  # the first fault is the one to show
+            if self.collector.restorable:
+                self._check()
+                self._records.save_policy(self.run.step)
+            else:
+                self._save()
 
     def _log(self, *, evaluate: bool) -> None:
         self._check()

@@ -1,22 +1,25 @@
 """Where a run's features meet."""
 
 from datetime import date
+from itertools import count
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from gymnasium.envs.classic_control import PendulumEnv
 from gymnasium.spaces import Box, Discrete
 
 from modularl_td3 import Architecture, InputError, load_policy, resume, train
 from modularl_td3.launch.resolve import resolve
 from modularl_td3.launch.threads import WORK_PER_THREAD, useful_threads
 from modularl_td3.modules.entries import Entry
+from modularl_td3.policies.policy_file import read_policy
 from modularl_td3.storage.settings_file import read_settings
 from tests.compatibility.stored_envs import Stripe
 from tests.launch.logs import TINY_OFFLINE, write_log
 from tests.recipes import own
-from tests.recipes.runs import CASES, TINY_REPLAY, WINDOW, Walk
+from tests.recipes.runs import CASES, TINY_REPLAY, WINDOW, Walk, assert_same_run
 
 SHAPELESS = {name: value for name, value in TINY_REPLAY.items() if name != "hidden_sizes"}
 OBSERVATIONS = np.random.default_rng(0).normal(size=(6, 3))
@@ -76,6 +79,30 @@ def test_an_evaluation_warns_of_bounds_that_the_policy_exceeds(run):
 def test_a_date_in_env_kwargs_is_saved_and_resumed(tmp_path):
     train(dated, env_kwargs={"start": date(2020, 1, 5)}, out=tmp_path, steps=40, **TINY_REPLAY)
     assert resume(tmp_path, steps=60).metrics[-1]["episode_return"] == 5
+
+
+def unplug():
+    raise ConnectionError("the robot is gone")
+
+
+@pytest.mark.filterwarnings("ignore:The environment's state cannot be restored")
+def test_an_env_that_raises_costs_only_its_last_batch(tmp_path):
+    with pytest.raises(ConnectionError):
+        train(lambda: Walk(unplug, at=70), out=tmp_path, steps=100, **TINY_REPLAY)
+    assert read_policy(tmp_path / "policy.td3")[0]["step"] == 60
+    rows = resume(tmp_path, env=Walk).replay_buffer[:]
+    assert rows["next", "observation"][:, 0].tolist() == [*range(1, 61), *range(1, 41)]
+    assert rows["next", "truncated"][:, 0].nonzero().tolist() == [[59]]
+
+
+def test_a_restorable_env_that_raises_leaves_its_policy_and_resumes_exactly(tmp_path, monkeypatch):
+    settings = TINY_REPLAY | {"env": "Pendulum-v1", "backend": "gymnasium", "steps": 100}
+    whole, step, calls = train(**settings, out=tmp_path / "whole"), PendulumEnv.step, count(1)
+    monkeypatch.setattr(PendulumEnv, "step", lambda *a: unplug() if next(calls) == 70 else step(*a))
+    with pytest.raises(ConnectionError):
+        train(**settings, out=tmp_path / "run")
+    assert read_policy(tmp_path / "run/policy.td3")[0]["step"] == 60
+    assert_same_run(resume(tmp_path / "run").path, whole.path)
 
 
 def test_td7s_inherited_actor_keeps_the_encoder_that_it_was_judged_with(tmp_path):
