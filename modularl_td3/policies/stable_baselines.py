@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from modularl_td3.errors import InputError
+from modularl_td3.internals.stable_baselines import last_observations
 from modularl_td3.modules.architecture import ACTIVATIONS, Architecture
 from modularl_td3.policies.stable_baselines_spaces import (
     Unsupported,
@@ -172,7 +173,7 @@ def _sign_of_vec_normalize(path: Path, data: Mapping[str, Any]) -> str | None:
     for file in sorted([*path.parent.glob("*.pkl"), *path.parent.glob(f"{path.stem}/*.pkl")]):
         if re.search("vec_?norm", file.name, re.IGNORECASE):
             return f"{file} lies beside it"
-    space, seen, raw = map(data.get, ("observation_space", "_last_obs", "_last_original_obs"))
+    space, (seen, raw) = data.get("observation_space"), last_observations(data)
     if not (space and seen and raw) or space_kind(space) != "Box":
         return None
     seen, raw = (max(pickled_bytes(each), key=len) for each in (seen, raw))

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from modularl_td3.internals.stable_baselines import space_shape
 from modularl_td3.modules.entries import Entry
 
 Stored = Mapping[str, Any]  # an object in "data": its type, its pickle and its fields as text
@@ -26,7 +27,7 @@ def observation_entries(space: Stored) -> tuple[Entry, ...]:
     """Return what `make_env` gives for this space."""
     kind = space_kind(space)
     if kind != "Dict":
-        shape = [space["n"]] if kind == "Discrete" else space.get("_shape", space.get("shape"))
+        shape = [space["n"]] if kind == "Discrete" else space_shape(space)
         return (_entry("observation", kind, shape, space.get("dtype", "")),)
     # As in "{'goal': Box(-1.0, 1.0, (3,), float32), 'mode': Discrete(2)}"
     _, *parts = re.split(r"""['"]([^'"]+)['"][:,] (\w+)\(""", space["spaces"])
@@ -51,7 +52,7 @@ def _entry(key: str, kind: str, sizes: Any, dtype: str) -> Entry:
 
 def box_bounds(space: Stored) -> tuple[np.ndarray, np.ndarray]:
     """The text of the bounds has only the digits that NumPy was set to print, so take the bytes."""
-    shape, dtype = space.get("_shape", space.get("shape")), np.dtype(space["dtype"])
+    shape, dtype = space_shape(space), np.dtype(space["dtype"])
     size = math.prod(shape) * dtype.itemsize
     low, high = (
         [each for each in pickled_bytes(space, after=name) if len(each) == size][0]  # noqa: RUF015

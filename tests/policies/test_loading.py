@@ -24,7 +24,7 @@ def fresh_policy(architecture):
 @pytest.mark.parametrize("history", [0, 3])
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_loaded_policy_acts_as_its_network_does_without_exploring(tmp_path, kind, history):
-    env = make_env("Pendulum-v1" if kind == "actor" else "CartPole-v1", num_envs=8)
+    env = make_env("Pendulum-v1" if kind in ("actor", "td7_actor") else "CartPole-v1", num_envs=8)
     architecture = Architecture.from_env(env, hidden_sizes=(16,), normalize=True, history=history)
     network = KINDS[kind](architecture)
     network(random_inputs(architecture, 9).apply(lambda value: value / 50))
