@@ -9,6 +9,7 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
+from modularl_td3.collectors.acting import hidden_keys
 from modularl_td3.errors import InputError
 from modularl_td3.launch.resolve import Values
 from modularl_td3.modules.architecture import Architecture
@@ -72,8 +73,7 @@ class Inspection:
                 f"{self.title} returns the same weights at every call, but a run needs separate "
                 "copies. Create every layer inside the function."
             )
-        is_stateful = any(key[0] == "next" for key in network.out_keys if isinstance(key, tuple))
-        if is_stateful or "is_init" in network.in_keys:
+        if hidden_keys(network) or "is_init" in network.in_keys:
             self._refuse_recurrence("is recurrent")
 
     def _check_inputs(self, read: list[NestedKey]) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any
@@ -122,6 +122,10 @@ def given_parts(recipe: Recipe) -> Values:
 def with_parts_imported(recipe: Recipe) -> Recipe:
     named = {name: part for name, part in parts_of(recipe).items() if isinstance(part, str)}
     return replace(recipe, **{name: import_named(name, part) for name, part in named.items()})
+
+
+def without(values: Values, names: Container[str]) -> Values:
+    return {name: value for name, value in values.items() if name not in names}
 
 
 def as_text(value: object) -> str:

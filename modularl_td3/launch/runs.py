@@ -15,7 +15,7 @@ from modularl_td3.envs.make import EnvSource
 from modularl_td3.errors import InputError
 from modularl_td3.launch.assembly import Assembly, assembled
 from modularl_td3.launch.moving import moved, with_its_simulator
-from modularl_td3.launch.resolve import Values, resolve
+from modularl_td3.launch.resolve import Values, resolve, without
 from modularl_td3.launch.stored import portable, require_same, require_standing_in, saved_settings
 from modularl_td3.recipes.base import Recipe
 from modularl_td3.storage.atomic import atomic_write
@@ -118,7 +118,7 @@ def resume(
         is_unborn = checkpoint is None and not checkpoints.steps() and not _has_metrics(folder)
         state = None if is_unborn else read_state(checkpoints, checkpoint)
         if state is not None:
-            then, now = _without(state["settings"], objects), _without(saved, objects)
+            then, now = without(state["settings"], objects), without(saved, objects)
             require_same(then, now, recipe, folder)
             if recipe.steps + (recipe.num_envs or 1) <= state["step"]:
                 raise InputError(
@@ -187,10 +187,6 @@ def _review(recipe: Recipe, algorithm: Algorithm, row: dict[str, float]) -> str 
 
 def _has_metrics(folder: RunFolder) -> bool:
     return folder.metrics.exists() and len(read_metrics(folder.metrics)["step"]) > 0
-
-
-def _without(values: Values, names: Values) -> Values:
-    return {name: value for name, value in values.items() if name not in names}
 
 
 def _given(**values: Any) -> Values:

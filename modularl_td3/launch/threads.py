@@ -28,9 +28,10 @@ def _work_on_images(architecture: Architecture) -> int:
 
     from modularl_td3.modules.images import ImageEncoder
 
-    sizes = {"channels": architecture.encoder_channels, "size": architecture.encoder_size}
+    channels, size = architecture.encoder_channels, architecture.encoder_size
     with torch.device("meta"), torch.no_grad(), FlopCounterMode(display=False) as counter:
         for image in architecture.all_images:
             frames = architecture.stacks.get(image, image)
-            ImageEncoder(image, frames, **sizes)(torch.zeros(frames.shape, dtype=torch.uint8))
+            encoder = ImageEncoder(image, frames, channels=channels, size=size)
+            encoder(torch.zeros(frames.shape, dtype=torch.uint8))
     return counter.get_total_flops() // 2

@@ -3,7 +3,7 @@
 import warnings
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from modularl_td3.console import console
 from modularl_td3.errors import InputError
@@ -75,12 +75,13 @@ def load_critics(earlier: Earlier, algorithm: Algorithm) -> None:
         fresh = "" if not weights else " The critics start afresh, as it has none that fit."
         console.print(f"The actor starts from {earlier.source}.{fresh}")
         return
-    stays = in_actor | _copied_from(algorithm.network, loss)
     for name in shared:
-        if ours[name].data_ptr() not in stays:  # an encoder that they share stays the actor's
+        if ours[name].data_ptr() not in in_actor:  # an encoder that they share stays the actor's
             ours[name].copy_(theirs[name])
         if f"target_{name}" in ours:
             ours[f"target_{name}"].copy_(ours[name])
+    if hasattr(loss, "adopt_actor"):  # it trains a copy of some of the actor's layers
+        loss.adopt_actor()
     console.print(f"The actor and the critics start from {earlier.source}.")
 
 
@@ -90,26 +91,6 @@ def ease_in(recipe: Recipe, algorithm: Algorithm) -> None:
         algorithm.skip_random_actions()
     if updates := recipe.anchor_updates:
         algorithm.anchor = Anchor(algorithm.network, algorithm.architecture, updates=updates)
-
-
-def _copied_from(actor: nn.Module, loss: nn.Module) -> set[int]:
-    """Return the addresses of the tensors in the loss's own copies of the actor's layers.
-
-    Such a copy may later replace the original, as TD7's encoder does. The checkpoint's would then
-    change the policy at once, since the saved actor may be much older than the checkpoint.
-    """
-
-    def contents(module: nn.Module) -> list[Tensor]:
-        return [*module.parameters(), *module.buffers()]
-
-    def is_copy(layer: nn.Module, original: nn.Module) -> bool:
-        ours, theirs = contents(layer), contents(original)
-        is_alike = type(layer) is type(original) and len(ours) == len(theirs)
-        return is_alike and all(map(torch.equal, ours, theirs))
-
-    originals = [layer for layer in actor.modules() if [*layer.parameters()]]
-    copies = (layer for layer in loss.modules() if any(is_copy(layer, one) for one in originals))
-    return {tensor.data_ptr() for layer in copies for tensor in contents(layer)}
 
 
 def _tensors(state: dict) -> Weights:

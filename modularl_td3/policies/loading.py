@@ -9,6 +9,7 @@ from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequ
 from torch import Tensor, nn
 from torchrl.envs import ExplorationType, set_exploration_type
 
+from modularl_td3.collectors.acting import hidden_keys, under_next
 from modularl_td3.errors import InputError
 from modularl_td3.modules import networks
 from modularl_td3.modules.architecture import Architecture
@@ -121,8 +122,7 @@ class Deterministic(nn.Module):
         super().__init__()
         self.network = network
         self.in_keys: list[NestedKey] = list(network.in_keys)
-        state = [key for key in network.out_keys if isinstance(key, tuple) and key[0] == "next"]
-        self.out_keys: list[NestedKey] = ["action", *state]
+        self.out_keys: list[NestedKey] = ["action", *map(under_next, hidden_keys(network))]
         entries = (*architecture.observations, *architecture.kept)
         self.entries = [entry for entry in entries if entry.key in self.in_keys]
 

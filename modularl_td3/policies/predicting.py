@@ -10,6 +10,7 @@ from tensordict import NestedKey, TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import Tensor
 
+from modularl_td3.collectors.acting import hidden_keys, under_next
 from modularl_td3.errors import InputError
 from modularl_td3.modules.architecture import Architecture
 from modularl_td3.modules.entries import Entry, dotted
@@ -45,9 +46,8 @@ class Policy(TensorDictModule):
                 begins = step["is_init"].reshape(-1, *[1] * (state.ndim - 1))
                 step[key] = state.masked_fill(begins, 0)
             step = self(step)
-        carried = [key for key in self.out_keys if isinstance(key, tuple) and key[0] == "next"]
-        if carried or "is_init" in self.in_keys:
-            self._state = {key[1:]: step[key] for key in carried}
+        if (hidden := hidden_keys(self)) or "is_init" in self.in_keys:
+            self._state = {key: step[under_next(key)] for key in hidden}
             self._starts = np.zeros(batch, bool)
         action = step["action"].cpu().numpy()
         return action.reshape((*batch, *action.shape[1:]))[()]

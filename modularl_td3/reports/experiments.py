@@ -37,7 +37,7 @@ def task_of(settings: Settings) -> str:
     if env := settings.get("env"):
         return str(env)
     dataset = PurePath(str(settings["dataset"]))
-    return dataset.name if dataset.is_absolute() else dataset.as_posix()
+    return dataset.name if dataset.suffix or dataset.is_absolute() else dataset.as_posix()
 
 
 def name_among(settings: Settings, rivals: Sequence[Settings], label: str | None) -> str:

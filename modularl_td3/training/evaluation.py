@@ -53,11 +53,6 @@ class Score(NamedTuple):
         return {"eval_return": self.returns.mean().item(), **rate}
 
 
-def evaluate(policy: nn.Module, env_source: EnvSource, **options: Any) -> Tensor:
-    """Return the returns of `score`."""
-    return score(policy, env_source, **options).returns
-
-
 def score(
     policy: nn.Module,
     env_source: EnvSource,

@@ -13,6 +13,7 @@ from torchrl.checkpoint import GlobalRNGState
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from modularl_td3.modules.architecture import Architecture
+from modularl_td3.modules.ends import ActionInput
 from modularl_td3.objectives.functional import evaluating, layers_of
 
 MARGIN = 0.1  # of the range of possible values; critics overshoot it a little while they learn
@@ -93,9 +94,8 @@ def _distance(action: torch.Tensor, logged: torch.Tensor, spaces: Architecture) 
     """Squared and in half-ranges, or for discrete actions whether they differ."""
     if spaces.num_actions:
         return (action != logged).float()
-    half_range = (action.new_tensor(spaces.action_high) - action.new_tensor(spaces.action_low)) / 2
-    error = (action - logged).reshape(len(action), -1)
-    return (error / half_range.where(half_range > 0, 1)).square()
+    to_unit = ActionInput(spaces).to(action.device)
+    return (to_unit(action) - to_unit(logged)).square()
 
 
 @contextmanager

@@ -16,7 +16,11 @@ from modularl_td3.modules.architecture import Architecture
 from modularl_td3.policies.loading import KINDS, evaluation_policy
 from modularl_td3.training import evaluation
 
-evaluate = partial(evaluation.evaluate, device="cpu", seed=0)
+
+def evaluate(policy, env, **options):
+    return evaluation.score(policy, env, **{"device": "cpu", "seed": 0} | options).returns
+
+
 ECHO = TensorDictModule(torch.tanh, ["observation"], ["action"])
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from modularl_td3.console import console, muted
 from modularl_td3.errors import InputError, RunError
 from modularl_td3.internals.multiprocessing import is_importing_main
-from modularl_td3.launch.resolve import Values
+from modularl_td3.launch.resolve import Values, without
 from modularl_td3.launch.sweep.cores import cores_of, jobs_here, usable_cores
 from modularl_td3.launch.sweep.display import SweepDisplay
 from modularl_td3.launch.sweep.folder import is_finished, sweep_folder
@@ -78,10 +78,10 @@ def run_sweep(
     if jobs is not None and (type(jobs) is not int or jobs < 1):
         raise InputError(f"jobs is {jobs!r}, but must be a whole number that is above 0.")
     address = settings_of(Recipe)["ray_address"].convert((from_file | given).get("ray_address"))
-    from_file, given = (_without(layer, ["ray_address"]) for layer in (from_file, given))
+    from_file, given = (without(layer, ["ray_address"]) for layer in (from_file, given))
     runs = plan(from_file, given, seeds, {} if grid is None else grid)
     recipes = dict(runs)
-    shared = _without(from_file, grid or {}) | given
+    shared = without(from_file, grid or {}) | given
     if isinstance(from_file.get("env_kwargs"), dict) and "env_kwargs" in given:  # tables merge
         shared["env_kwargs"] = from_file["env_kwargs"] | given["env_kwargs"]
 
@@ -142,7 +142,3 @@ def _require_none_failed(failures: dict[str, Ended], runs: int) -> None:
 def _some(names: Sequence[str]) -> str:
     more = len(names) - MOST_FAILURES_LISTED
     return ", ".join(names[:MOST_FAILURES_LISTED]) + (f" and {more} more" if more > 0 else "")
-
-
-def _without(values: Values, names: Iterable[str]) -> Values:
-    return {name: value for name, value in values.items() if name not in names}

@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from modularl_td3.errors import InputError
-from modularl_td3.launch.resolve import Values
+from modularl_td3.launch.resolve import Values, without
 from modularl_td3.launch.sweep.plan import PlannedRun, recordable
 from modularl_td3.storage.atomic import atomic_write, writing
 from modularl_td3.storage.folder import LOCK_NAME, SWEEP_SETTINGS, RunFolder, folder_name
@@ -25,7 +25,7 @@ def sweep_folder(
     out: str | Path | None, shared: Values, runs: Sequence[PlannedRun]
 ) -> Iterator[Path]:
     """Lock the folder. The default is the first under `runs/` that has no other settings."""
-    shared = {name: recordable(value) for name, value in shared.items() if name not in ADJUSTABLE}
+    shared = {name: recordable(value) for name, value in without(shared, ADJUSTABLE).items()}
     if out is None:
         path = next(path for path in _default_paths(shared) if not _conflict(path, shared, runs))
     else:
