@@ -73,7 +73,10 @@ class TD7Recipe(td3.TD3Recipe, section="TD7"):
             raise td3.InputError("td7 copies its targets outright. Set target_every, not tau.")
         encoder = self.pair_encoder(architecture).to(self.device)
         arguments = self.loss_arguments() | {"pair_encoder": encoder, "action_spec": action_spec}
-        loss = self.loss(actor, self.make_critics(architecture), **arguments)
+        critics = self.make_critics(architecture)
+        if td3.share_encoders(actor, *critics):
+            arguments["shared_learns_from"] = "critics"
+        loss = self.loss(actor, critics, **arguments)
         return td3.TD3Learner(loss, **self.learner_arguments())
 
     def make_critic(self, architecture: td3.Architecture, **options: Any) -> TensorDictModule:

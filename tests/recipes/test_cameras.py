@@ -33,6 +33,14 @@ def test_actor_and_critics_share_an_encoder_that_only_the_critics_train(tmp_path
     assert not any(weight is layer.weight for weight in loss.actor_parameters())
 
 
+def test_td7_shares_the_encoder_that_is_not_its_state_embeddings(tmp_path):
+    run = td3.train(Stripe, recipe="td7", judged_episodes=0, out=tmp_path, **SETTINGS)
+    loss = run.learner.loss
+    _, shared = convolutions(loss.actor_network)
+    assert convolutions(loss.qvalue_network)[1:] == [shared]  # after the embedding's
+    assert not any(weight is shared.weight for weight in loss.actor_parameters())
+
+
 @pytest.mark.parametrize("shift", [0, None])
 def test_samples_are_shifted_unless_the_shift_is_0(shift, tmp_path):
     batch = td3.train(Stripe, out=tmp_path, image_shift=shift, **SETTINGS).replay_buffer.sample(99)
