@@ -6,7 +6,10 @@ import modularl_td3 as td3
 
 
 class TD3BCRecipe(td3.TD3Recipe, section="TD3+BC"):
-    """The recipe `td3-bc`. With `offline` off, the actor imitates its own replay buffer."""
+    """The recipe `td3-bc`, for logged data.
+
+    With `offline` off, the actor imitates its own replay buffer.
+    """
 
     bc_alpha: float = td3.setting(
         2.5, "weight of the critic's value against imitating the logged action; 0 only imitates"
