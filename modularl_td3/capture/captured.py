@@ -164,7 +164,7 @@ class Captured:
             )
             if changes := Guard(self.watch, self._logs | self._idle_optimizers).changes(before):
                 obstacle = _changing(changes[0])
-            elif not all(map(rehearsal.drew_from, _generators(traced))):
+            elif not all(map(rehearsal.drew_from, traced.generators)):
                 obstacle = "it makes a new random generator on every call (make it beforehand)"
         except Exception as error:  # the rehearsal ran, so the fault lies with tracing
             obstacle = f"tracing it failed ({summary(error)})"
@@ -179,7 +179,7 @@ class Captured:
     ) -> "_Structured":
         graph = (
             traced.graph.code,
-            list(map(id, _generators(traced))),
+            list(map(id, traced.generators)),
             traced.used,
             tuple(map(_signature, arguments)),
             list(result) if isinstance(result, dict) else None,
@@ -210,11 +210,6 @@ class Captured:
     def _give_up(self, obstacle: str) -> None:
         self.enabled = False
         warnings.warn(f"The {self.name} runs eagerly, which is slower: {obstacle}.", stacklevel=4)
-
-
-def _generators(traced: Trace) -> list[Any]:
-    nodes = traced.graph.graph.find_nodes(op="get_attr")
-    return [getattr(traced.graph, node.target) for node in nodes]
 
 
 def _changing(path: str) -> str:

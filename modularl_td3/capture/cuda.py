@@ -53,7 +53,7 @@ def compile_for_cuda(
                     trace.undo()  # or a cursor would run past the end of what it indexes
                 lane, graph = _lanes.setdefault(stream, _Lane()), torch.cuda.CUDAGraph()
                 lane.graphs.append((graph, step))
-                for generator in _own_generators(trace):
+                for generator in set(trace.generators):
                     graph.register_generator_state(generator)
                 # By default a CUDA call in any other thread would spoil the capture.
                 capture = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
@@ -95,11 +95,6 @@ def _switched_to(stream: torch.cuda.Stream) -> Iterator[None]:
             yield
     finally:
         before.wait_stream(stream)
-
-
-def _own_generators(trace: Trace) -> list[torch.Generator]:
-    nodes = trace.graph.graph.find_nodes(op="get_attr")
-    return list({getattr(trace.graph, node.target) for node in nodes})
 
 
 def _require_noise_on(device: torch.device, trace: Trace) -> None:

@@ -134,10 +134,8 @@ def as_if_compiling() -> Iterator[None]:
     )
     torch.clear_autocast_cache()  # a cached cast of a weight would be taken for a constant
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", r"Using lock_\(\) inside a compiled graph"
-            )  # of Dynamo
+        with warnings.catch_warnings():  # of Dynamo
+            warnings.filterwarnings("ignore", r"Using lock_\(\) inside a compiled graph")
             yield
     finally:
         torch.clear_autocast_cache()

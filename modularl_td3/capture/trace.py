@@ -24,6 +24,12 @@ class Trace:
     state: list[Tensor]  # shares memory with the tensors that the step closed over
     undo: Callable[[], None]  # takes back a run of the graph
 
+    @property
+    def generators(self) -> list[torch.Generator]:
+        """The step's own random generators, which are the graph's only constants."""
+        nodes = self.graph.graph.find_nodes(op="get_attr")
+        return [getattr(self.graph, node.target) for node in nodes]
+
 
 def trace(step: Callable[..., list[Tensor]], arguments: list[Tensor]) -> Trace:
     """Run `step` once below Python, where autograd, vmap and TensorDict have all vanished."""

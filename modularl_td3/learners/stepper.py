@@ -12,8 +12,9 @@ from modularl_td3.learners.td3 import TD3Learner
 
 
 class TD3Stepper(OptimizationStepper):
-    """Pass it as `Trainer(optimization_stepper=...)`, and give the trainer no target updater.
+    """Runs a `TD3Learner` inside TorchRL's `Trainer`.
 
+    Pass it as `Trainer(optimization_stepper=...)`, and give the trainer no target updater.
     Each step is `learner.update(batch)`. Between the actor's updates its last metrics are repeated,
     and before its first they are NaN, because the trainer expects the same keys every time. The
     trainer's `clip_norm` limits the norm of each side's gradient.

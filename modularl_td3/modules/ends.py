@@ -18,7 +18,7 @@ from modularl_td3.modules.normalizer import RunningNormalizer
 class Observing(nn.Module):
     """The start of a network, which normalises, reads a history and encodes images."""
 
-    def __init__(self, architecture: Architecture, *, shareable: bool = True) -> None:
+    def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.architecture = architecture
         self._keys, self._vectors = tuple(architecture.input_keys), architecture.vectors
@@ -35,7 +35,6 @@ class Observing(nn.Module):
                 architecture.stacks.get(image, image),
                 channels=architecture.encoder_channels,
                 size=architecture.encoder_size,
-                shareable=shareable,
             )
             for image in architecture.images
         )
@@ -69,7 +68,9 @@ class ObservationInput(Observing):
     precision: Tensor  # only its dtype counts, which follows the network's
 
     def __init__(self, architecture: Architecture, *, shareable: bool = True) -> None:
-        super().__init__(architecture, shareable=shareable)
+        super().__init__(architecture)
+        for camera in cast(Sequence[ImageEncoder], self.cameras):
+            camera.shareable = shareable
         self.register_buffer("precision", torch.zeros(()), persistent=False)
 
     def forward(self, *inputs: Tensor) -> Tensor:

@@ -55,11 +55,11 @@ class ImageEncoder(nn.Module):
     torch.Size([5, 20])
     """
 
-    def __init__(
-        self, image: Entry, source: Entry, *, channels: int, size: int, shareable: bool = True
-    ) -> None:
+    shareable = True  # or `share_encoders` leaves it alone
+
+    def __init__(self, image: Entry, source: Entry, *, channels: int, size: int) -> None:
         super().__init__()
-        self.source, self.size, self.shareable = source, size, shareable
+        self.source, self.size = source, size
         _, height, width, colours = Geometry.of(image.shape)
         planes = math.prod(source.shape) // (height * width * colours)
         self.geometry = Geometry(planes, height, width, colours)

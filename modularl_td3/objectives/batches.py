@@ -7,8 +7,7 @@ from tensordict import NestedKey, TensorDictBase, unravel_key
 from torch import Tensor
 
 from modularl_td3.errors import InputError
-
-STEPS = "steps_to_next_obs"
+from modularl_td3.replay.steps import STEPS
 
 
 def require(batch: TensorDictBase, key: NestedKey) -> Any:

@@ -20,10 +20,11 @@ FLOAT32 = torch.finfo(torch.float32)
 
 
 class PrioritizedSampler(TorchRLPrioritizedSampler):
-    """Draw row i in proportion to max(|priority_i|, min_priority)^alpha, in plain PyTorch.
+    """Prioritised replay in plain PyTorch, as a sampler for TorchRL's replay buffers.
 
-    A new row gets the largest priority seen so far. Batches carry the importance weights
-    P(i)^-beta, scaled so that the batch's largest is 1, under "priority_weight".
+    Row i is drawn in proportion to max(|priority_i|, min_priority)^alpha. A new row gets the
+    largest priority seen so far. Batches carry the importance weights P(i)^-beta, scaled so that
+    the batch's largest is 1, under "priority_weight".
 
     Args:
         max_capacity: the number of rows in the buffer's storage.

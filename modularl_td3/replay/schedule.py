@@ -11,7 +11,7 @@ from modularl_td3.errors import InputError
 
 @dataclass(frozen=True)
 class UpdateSchedule:
-    """`updates` critic updates each time another `every` environment steps are complete.
+    """Counts the updates that are due: `updates` of them for each `every` environment steps.
 
     Fractions of an update add up. The schedule has no state, and its totals are the same however
     the steps are cut into batches.
