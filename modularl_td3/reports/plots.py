@@ -37,7 +37,8 @@ def learning_curves(groups: list[Group], x: str = "step") -> Figure:
         rivals.setdefault((group.env, group.metric), []).append(group)
     longest_legend = max(map(len, rivals.values()))
     figure, panels = _grid(len(rivals), x, width=6.0, height=4.0 + 0.25 * longest_legend)
-    figure.suptitle("Interquartile mean over seeds, with 95% bootstrap bands")
+    if any(len(group.by_seed()) > 1 for group in groups):
+        figure.suptitle("Interquartile mean over seeds, with 95% bootstrap bands")
 
     # A label keeps its look from panel to panel.
     looks = itertools.cycle(itertools.product(LINE_STYLES, COLORS))

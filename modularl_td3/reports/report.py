@@ -108,4 +108,6 @@ def _nothing_to_score(runs: Sequence[RunRecord], metric: str | None) -> str:
     choice = f"Give --metric one of {', '.join(columns)}." if columns else ""
     if metric:
         return " ".join(filter(None, [f"{which} {metric!r}.", suggest(metric, columns), choice]))
+    if not any(run.settings.get("env") for run in runs):
+        return f"{which} environment, so there is no return to score. {choice}".strip()
     return f"{which} return yet, as no episode or evaluation has ended. {choice}".strip()

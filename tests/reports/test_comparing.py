@@ -132,7 +132,7 @@ def test_runs_on_a_dataset_have_no_env_and_no_return(add_run, capsys):
     offline = {"column": "held_out_loss", "env": None, "dataset": "logs/Task.npz"}
     assert "held_out_loss" in report(add_run([3, 2], **offline), "one.svg").read_text()
     add_run([3, 4], seed=1, **offline)
-    with pytest.raises(InputError, match=r"--metric one of .*held_out_loss"):
+    with pytest.raises(InputError, match=r"any environment.* one of .*held_out_loss"):
         report("runs")
     report("runs", metric="held_out_loss", lowest=True)
     assert rows(capsys.readouterr().out) == ["Task.npz td3 2 3 [2, 4] held_out_loss"]
