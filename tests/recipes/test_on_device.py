@@ -39,7 +39,7 @@ def test_on_the_meta_device(settings):
     with assembled(resolve(settings)) as on_cpu:  # the bounds cannot be read from `meta`
         spaces = replace(on_cpu.spaces, device=torch.device("meta"))
     with (
-        mock.patch.object(Spaces, "of", return_value=spaces),
+        mock.patch.object(Spaces, "of", lambda env, *_: replace(spaces, env=env)),
         # TorchRL's Bounded and its PPO loss each read a tensor as they are built.
         mock.patch("torch.allclose", return_value=False),
         mock.patch.object(torch.Tensor, "__bool__", lambda flag: flag.is_meta or bool(flag.item())),
