@@ -39,6 +39,8 @@ class TD3ModernRecipe(td3.TD3Recipe, section="Modern TD3"):
     presets: ClassVar = {}
 
     def loss_arguments(self) -> dict[str, Any]:
+        if self.num_critics == 1 and self.pessimism != type(self).pessimism:
+            raise td3.InputError("pessimism has no effect with one critic. Leave it out.")
         return super().loss_arguments() | {
             "reward_size": self.reward_size,
             "pessimism": self.pessimism,

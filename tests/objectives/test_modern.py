@@ -84,3 +84,8 @@ def test_whole_number_rewards_are_measured_too():
     batch["next", "reward"] = torch.tensor([[-2], [14]])
     assert loss.value_loss(batch)[0].isfinite()
     assert loss.value_unit == 10
+
+
+def test_pessimism_is_refused_with_one_critic(tmp_path):
+    with pytest.raises(td3.InputError, match="pessimism has no effect"):
+        td3.train("Pendulum-v1", recipe="td3-modern", num_critics=1, pessimism=0, out=tmp_path)

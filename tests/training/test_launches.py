@@ -77,6 +77,8 @@ def test_an_iteration_launches_at_most_30_operations_and_never_reads(env, launch
 def test_the_accelerators_way_gives_the_cpus_run(env, settings, monkeypatch, tmp_path):
     if env != "Pendulum-v1":
         pytest.importorskip("mujoco_warp")
+    # Both ways batch three critics. Eager code runs two in turn, which some CPUs round otherwise.
+    settings = settings | {"num_critics": 3}
     train(env, out=tmp_path / "cpu", compile=False, **SMALL | settings)
     Launches(monkeypatch)
     train(env, out=tmp_path / "captured", **SMALL | settings)
