@@ -6,6 +6,8 @@ from torch import Tensor
 Key = str | tuple[str, ...]
 Columns = dict[Key, Tensor]
 
+STEPS = "steps_to_next_obs"  # the column of n-step rows that replay writes and losses read
+
 
 def flat(tensordict: TensorDictBase) -> Columns:
     """Return every tensor, at any depth, under its nested key."""

@@ -6,8 +6,8 @@ from typing import Any
 from tensordict import NestedKey, TensorDictBase, unravel_key
 from torch import Tensor
 
+from modularl_td3.columns import STEPS
 from modularl_td3.errors import InputError
-from modularl_td3.replay.steps import STEPS
 
 
 def require(batch: TensorDictBase, key: NestedKey) -> Any:

@@ -7,9 +7,9 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from modularl_td3 import checks
+from modularl_td3.columns import STEPS
 from modularl_td3.objectives.batches import require
 from modularl_td3.objectives.td3 import TD3Loss
-from modularl_td3.replay.steps import STEPS
 
 REMEMBERED_BATCHES = 1000  # by the mean square of the rewards
 VALUES = ("pred_value", "target_value", "next_state_value", "state_action_value_actor")

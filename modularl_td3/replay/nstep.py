@@ -7,13 +7,12 @@ from tensordict import TensorDict, TensorDictBase, unravel_key
 from torch import Tensor
 
 from modularl_td3 import checks
-from modularl_td3.columns import Columns, Key
+from modularl_td3.columns import STEPS, Columns, Key
 from modularl_td3.errors import InputError
 from modularl_td3.replay.layout import Groups, Layout, load_groups, save_groups
 from modularl_td3.replay.steps import (
     DONE,
     REWARD,
-    STEPS,
     columns_of,
     entry,
     extent,

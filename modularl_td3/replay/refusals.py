@@ -10,9 +10,9 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from modularl_td3.columns import Columns, Key
+from modularl_td3.columns import STEPS, Columns, Key
 from modularl_td3.errors import InputError
-from modularl_td3.replay.steps import STEPS, entry
+from modularl_td3.replay.steps import entry
 
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 

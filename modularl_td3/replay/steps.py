@@ -15,7 +15,6 @@ REWARD = ("next", "reward")
 DONE = ("next", "done")
 TERMINATED = ("next", "terminated")
 TRUNCATED = ("next", "truncated")
-STEPS = "steps_to_next_obs"
 
 
 def columns_of(batch: TensorDictBase, keys: Iterable[Key] | None = None) -> Columns:

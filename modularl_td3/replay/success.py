@@ -9,13 +9,12 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from modularl_td3 import checks
-from modularl_td3.columns import Columns
+from modularl_td3.columns import STEPS, Columns
 from modularl_td3.errors import InputError
 from modularl_td3.replay.ring import RingBuffer
 from modularl_td3.replay.steps import (
     DONE,
     REWARD,
-    STEPS,
     columns_of,
     entry,
     extent,

@@ -10,7 +10,7 @@ from torchrl.record.loggers import CSVLogger, Logger, MLFlowLogger, TensorboardL
 from modularl_td3.errors import InputError, import_extra, suggest
 from modularl_td3.storage.atomic import writing
 from modularl_td3.storage.folder import RunFolder
-from modularl_td3.training.outside_loggers import mlflow_run, path_safe, wandb_run
+from modularl_td3.training.outside_loggers import mlflow_run, mlflow_safe, path_safe, wandb_run
 
 LOGGERS = ("tensorboard", "csv", "wandb", "mlflow")
 
@@ -54,6 +54,8 @@ def log_row(logger: Logger | None, row: Mapping[str, SupportsFloat | None]) -> N
     values = {name: float(value) for name, value in row.items() if value is not None}
     step = int(values.pop("step"))
     for name, value in values.items():
-        if isinstance(logger, MLFlowLogger | CSVLogger):  # the second makes a file of each name
+        if isinstance(logger, MLFlowLogger):
+            name = mlflow_safe(name)
+        elif isinstance(logger, CSVLogger):  # it makes a file of each name
             name = path_safe(name)
         logger.log_scalar(name, value, step=step)

@@ -27,7 +27,7 @@ class MLflowRun:
         self._client, self._run_id = client, run_id
 
     def log_scalar(self, name: str, value: float, step: int) -> None:
-        self._client.log_metric(self._run_id, path_safe(name), value, step=step)
+        self._client.log_metric(self._run_id, mlflow_safe(name), value, step=step)
 
 
 @contextmanager
@@ -84,9 +84,14 @@ def wandb_run(folder: RunFolder) -> Iterator[WandbLogger]:
         logger.experiment.finish(exit_code)
 
 
+def mlflow_safe(name: str) -> str:
+    """MLflow refuses other characters."""
+    return path_safe(re.sub(r"[^\w./ -]", "_", name))
+
+
 def path_safe(name: str) -> str:
-    """MLflow refuses other characters, and a name that would be another one as a path."""
-    name = re.sub(r"[^\w./ -]", "_", name)[:250]
+    """Change only a name that is too long for a file, or would be another one as a path."""
+    name = name[:250].replace("\\", "_")
     is_path_like = posixpath.normpath(name) != name or name.startswith((".", "/"))
     return re.sub(r"[./]", "_", name) if is_path_like else name
 

@@ -58,8 +58,8 @@ def test_eval_takes_other_arguments_or_another_env(command):
 
 def test_the_success_rate_and_info_are_shown_and_reported(command):
     flags = "--steps 50 --hidden-sizes 8 --no-compile --env-kwargs pay=20 --out run"
-    last = command(f"train {PAID} {flags}").err.splitlines()[-2]
-    assert "success 100%" in last and "info/height 7" in last
+    *_, last, info, _ = command(f"train {PAID} {flags}").err.splitlines()
+    assert "success 100%" in last and info == "info: is_success 1  height 7"
     assert "Best run, with 1: run" in command("report run --metric eval_success_rate").out
     command("report run --out all.svg")
     assert all(name in Path("all.svg").read_text() for name in ("eval_success_rate", "info/height"))
