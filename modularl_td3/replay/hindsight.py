@@ -8,7 +8,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from modularl_td3 import checks
-from modularl_td3.columns import Columns
+from modularl_td3.columns import STEPS, Columns
 from modularl_td3.errors import InputError
 from modularl_td3.replay.episodes import Episodes, OpenEpisodes
 from modularl_td3.replay.goals import GoalFunction, OnGoals
@@ -16,7 +16,6 @@ from modularl_td3.replay.nstep import NStep
 from modularl_td3.replay.steps import (
     DONE,
     REWARD,
-    STEPS,
     TERMINATED,
     TRUNCATED,
     columns_of,
