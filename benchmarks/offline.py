@@ -25,7 +25,8 @@ LOGGED_STEPS = 50_000
 EPISODES = 20
 SMALL: dict[str, Any] = {"hidden_sizes": (128, 128), "batch_size": 128, "threads": 1}
 BEHAVIOUR = SMALL | {"recipe": "td3-modern", "eval_every": 2000, "eval_episodes": 3}
-BEHAVIOUR |= {"seed": 11, "lr_decay_updates": 0}  # seed 0 stayed near 425 for 60,000 steps
+BEHAVIOUR |= {"lr_decay_updates": 0, "average_updates": 2000}
+BEHAVIOUR |= {"seed": 11}  # seed 0 stayed near 425 for 60,000 steps
 FINE_TUNING: dict[str, Any] = {"batch_size": 128, "threads": 1, "warmup_steps": 3000}
 FINE_TUNING |= {"eval_every": 1000, "eval_episodes": 5}
 

@@ -34,7 +34,7 @@ class TD3ModernRecipe(td3.TD3Recipe, section="Modern TD3"):
     warmup_steps = 3000
     exploration_noise = 0.15
     policy_noise = 0.1
-    average_updates = 2000
+    average_updates = 8000
 
     presets: ClassVar = {}
 
