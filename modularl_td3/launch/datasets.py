@@ -1,7 +1,9 @@
 """Reads a run's `dataset`, and fits it to the run's spaces."""
 
+import re
 import warnings
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -9,7 +11,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from modularl_td3.columns import flat
-from modularl_td3.console import console
+from modularl_td3.console import console, printable
 from modularl_td3.errors import InputError, suggest
 from modularl_td3.modules.architecture import Architecture
 from modularl_td3.modules.entries import Entry, dotted
@@ -42,7 +44,25 @@ def read_dataset(recipe: LoggedDataRecipe, env: Architecture | None) -> Log:
             role: names.split(",") if isinstance(names, str) and "," in names else names
             for role, names in recipe.dataset_columns.items()
         }
-    return read_log(recipe.dataset, **options)
+    try:
+        log = read_log(recipe.dataset, **options)
+    except InputError as error:
+        raise InputError(" ".join([str(error), *_settings_for(str(error))])) from error
+    for vector, names in log.joined:  # nothing can check their order against the plant's
+        console.print(printable(f"The {vector} is, in this order: {', '.join(names)}."))
+    return log
+
+
+def _settings_for(message: str) -> Iterator[str]:
+    """Say where a run takes the arguments of `load_transitions` that a message names."""
+    named = [name for name in OPTIONS if re.search(rf"\b{name}\b", message)]
+    if "columns" in named:
+        yield "A run takes columns as dataset_columns, or --dataset-columns ROLE=NAME."
+    if options := [name for name in named if name != "columns"]:
+        yield (
+            f"A run takes {' and '.join(options)} in dataset_options, or as "
+            f"--dataset-options {options[0]}=VALUE."
+        )
 
 
 def spaces_in(log: Log, *, discrete: bool, earlier: Architecture | None) -> Architecture:

@@ -148,9 +148,26 @@ def _checked(layer: Mapping[str, Any], recipe: str, kind: type[Recipe]) -> Value
             fault = f"{name!r} is not a setting."
             if others:
                 fault = f"{name} does not apply to {recipe}, only to {', '.join(others)}."
-            raise InputError(f"{fault} {suggest(name, known)}")
+            raise InputError(f"{fault} {suggest(name, known) or _place_for(name, layer)}".strip())
     values = {name: known[name].convert(value) for name, value in layer.items() if name != "recipe"}
     return {name: value for name, value in values.items() if value is not None}
+
+
+def _place_for(name: str, layer: Mapping[str, Any]) -> str:
+    """An unknown name may be an argument of something else that the user gave."""
+    if layer.get("dataset"):
+        from modularl_td3.replay.logged.loading import OPTIONS  # which imports torch
+
+        if name == "columns":
+            return "Give the data set's columns as dataset_columns."
+        if name in OPTIONS:
+            return "Give it in dataset_options."
+    if parts := [part for part in ("loss", "actor", "critic") if layer.get(part)]:
+        return (
+            f"If it is an argument of your {' or '.join(parts)}, bind it with functools.partial, "
+            f"or as in module:name({name}=...)."
+        )
+    return ""
 
 
 def _splits(kind: type[Recipe], name: str) -> list[str]:

@@ -1,5 +1,6 @@
 """Tries a user's recipe and parts on made-up transitions, before the run has a folder."""
 
+import inspect
 import re
 import traceback
 import warnings
@@ -11,7 +12,7 @@ import torch
 from torchrl.checkpoint import GlobalRNGState
 from torchrl.envs import ExplorationType, set_exploration_type
 
-from modularl_td3.errors import InputError
+from modularl_td3.errors import InputError, suggest
 from modularl_td3.launch.earlier import adopted_settings
 from modularl_td3.launch.inspection import Inspection, made_up
 from modularl_td3.launch.resolve import (
@@ -31,7 +32,7 @@ from modularl_td3.recipes.logged_data import LoggedDataRecipe
 from modularl_td3.recipes.run_settings import RunSettings
 from modularl_td3.recipes.spaces import ARCHITECTURE_FIELDS, Spaces
 from modularl_td3.settings.declaration import settings_of
-from modularl_td3.settings.import_names import short_name
+from modularl_td3.settings.import_names import import_named, short_name
 from modularl_td3.training.records import require_own_names
 
 WRONG_ARGUMENTS = re.compile(r"unexpected keyword|positional argument|multiple values|missing \d+")
@@ -142,6 +143,19 @@ class Trial:
                 if tensor not in self._originals and not torch.nn.parameter.is_lazy(tensor):
                     self._originals[tensor] = tensor.detach().clone()
 
+    def _wrong_arguments(self, name: str, part: Any, given: list[str], error: str) -> str:
+        recipe, function = self.recipe.recipe, getattr(part, "func", part)
+        for bound in getattr(part, "keywords", ()):
+            if f"unexpected keyword argument {bound!r}" in error:
+                fix = suggest(bound, inspect.signature(function).parameters) or "Leave it out."
+                return f"{recipe} cannot build {self.title(name)}, which takes no {bound!r}. {fix}"
+        fix = "Let it take those, and bind others as in module:name(weight=0.1)."
+        default = defaults_of(type(self.recipe))[name]
+        own = import_named(name, default) if isinstance(default, str) else default
+        if isinstance(own, type) and isinstance(function, type) and not issubclass(function, own):
+            fix += f" Or subclass {own.__name__}, the {name} of {recipe}."
+        return f"{recipe} calls {self.title(name)} with ({', '.join(given)}), but {error}. {fix}"
+
     def _checked(self, name: str, part: Callable[..., Any]) -> Callable[..., Any]:
         writes = settings_of(type(self.recipe))[name].rule.writes
         fixed = getattr(part, "keywords", {})
@@ -153,13 +167,8 @@ class Trial:
             except TypeError as error:
                 if not WRONG_ARGUMENTS.search(str(error)):
                     raise
-                given = [type(argument).__name__ for argument in arguments] + [
-                    f"{k}=" for k in options
-                ]
-                raise InputError(
-                    f"{self.recipe.recipe} calls {self.title(name)} with ({', '.join(given)}), but "
-                    f"{error}. Let it take those, and bind others as in module:name(weight=0.1)."
-                ) from error
+                given = [type(one).__name__ for one in arguments] + [f"{k}=" for k in options]
+                raise InputError(self._wrong_arguments(name, part, given, str(error))) from error
 
         def checked(*arguments: Any, **options: Any) -> Any:
             if overridden := sorted(fixed.keys() & options.keys()):

@@ -66,7 +66,7 @@ def report(
     if rows:
         print_table(rows, notes, lowest)
     else:
-        console.print(_nothing_to_score(runs, metric))
+        console.print(f"{_no_return(runs)} The picture shows its other metrics.")
     if table_file:
         write_table(table_file, rows, notes)
         console.print(f"Wrote {table_file}")
@@ -103,11 +103,19 @@ def _check_options(folders: int, labels: Sequence[str], last: int, x: str) -> No
 
 
 def _nothing_to_score(runs: Sequence[RunRecord], metric: str | None) -> str:
-    which = f"{runs[0].path} has no" if len(runs) == 1 else "No run has any"
     columns = list(dict.fromkeys(name for run in runs for name in run.metrics if run.has(name)))
     choice = f"Give --metric one of {', '.join(columns)}." if columns else ""
     if metric:
-        return " ".join(filter(None, [f"{which} {metric!r}.", suggest(metric, columns), choice]))
+        fault = f"{_none_has(runs)} {metric!r}."
+        return " ".join(filter(None, [fault, suggest(metric, columns), choice]))
+    return f"{_no_return(runs)} {choice}".strip()
+
+
+def _no_return(runs: Sequence[RunRecord]) -> str:
     if not any(run.settings.get("env") for run in runs):
-        return f"{which} environment, so there is no return to score. {choice}".strip()
-    return f"{which} return yet, as no episode or evaluation has ended. {choice}".strip()
+        return f"{_none_has(runs)} environment, so there is no return to score."
+    return f"{_none_has(runs)} return yet, as no episode or evaluation has ended."
+
+
+def _none_has(runs: Sequence[RunRecord]) -> str:
+    return f"{runs[0].path} has no" if len(runs) == 1 else "No run has any"

@@ -59,9 +59,14 @@ def import_named(setting: str, name: str) -> Any:
     try:
         function = pkgutil.resolve_name(path)
     except (ValueError, ImportError, AttributeError) as error:
+        where = (
+            "Only the script that defines it has it: use that script."
+            if path.startswith("__main__:")
+            else "Write module:name, where the module is on PYTHONPATH and is named with dots and "
+            "without .py."
+        )
         raise InputError(
-            f"{setting} is {name}, which cannot be imported ({error}). Write module:name, where "
-            f"the module is on PYTHONPATH and is named with dots and without .py. {fix}"
+            f"{setting} is {name}, which cannot be imported ({error}). {where} {fix}"
         ) from error
     if not callable(function):
         raise InputError(

@@ -197,7 +197,7 @@ class Loop:
                 self._records.log(self.run.step, row)
                 self._save()
                 raise
-        self._records.log(self.run.step, row)
+        row = self._records.log(self.run.step, row)
         watched = "eval_return" if self.cadence.eval_every else "episode_return"
         self._latest_return = row.get(watched, self._latest_return)
         self._progress.note(row)
@@ -254,7 +254,7 @@ class Loop:
     def _cut_episodes(self) -> None:
         warnings.warn(
             "The environment's state cannot be restored, so it is reset, and the episodes that "
-            "were under way count as truncated.",
+            "were under way count as truncated. What was learned and collected is kept.",
             stacklevel=1,
         )
         self._monitor.cut()

@@ -17,7 +17,12 @@ SECONDS_BETWEEN_INFO_LINES = 60.0
 SECONDS_BETWEEN_SAMPLES = 0.1
 # The rate looks back this far, so that it soon forgets the warm-up.
 RATE_WINDOW_SECONDS = 10.0
-SCORES = {"episode_return": "return", "eval_return": "eval", "eval_success_rate": "success"}
+SCORES = {
+    "episode_return": "return",
+    "eval_return": "eval",
+    "eval_success_rate": "success",
+    "held_out_loss_qvalue": "held-out loss",
+}
 MOST_INFO_SHOWN = 8
 
 

@@ -54,7 +54,8 @@ class Records:
     def seconds(self) -> float:
         return time.perf_counter() - self._started
 
-    def log(self, step: int, row: dict[str, float]) -> None:
+    def log(self, step: int, row: dict[str, float]) -> dict[str, float]:
+        """Return the row as it was written, with the timing and the learner's metrics."""
         (last_step, then), now = self._last_row, self.seconds
         self._last_row = (step, now)
         timing = {"seconds": round(now, 3)}
@@ -69,6 +70,7 @@ class Records:
         if self._review and (warning := self._review(row)):
             self._review = None
             warnings.warn(warning, stacklevel=1)
+        return row
 
     def save_policy(self, step: int, *, best: bool = False) -> None:
         algorithm = self._algorithm

@@ -18,6 +18,7 @@ from tests.recipes import own
 from tests.recipes.runs import TINY_REPLAY, WINDOW, Walk, assert_same_run
 
 TABLE = "Run;X;V;Force;Gain\n1;0;5;1;-1\n1;1;6;3;-2\n1;2;7;0;-3\n2;3;8;-1;-4\n2;4;9;0;-5\n"
+COLUMNS = {"observation": ["x", "v"], "action": "force", "reward": "gain", "episode": "run"}
 
 
 class Reaching(gym.ObservationWrapper):
@@ -213,9 +214,8 @@ def test_a_tables_columns_are_named_and_its_actions_clipped(how, offline, tmp_pa
         "episode=run --dataset-options action_low=-2 action_high=2 clip_actions=true",
     }
     if how == "python":
-        columns = {"observation": ["x", "v"], "action": "force", "reward": "gain", "episode": "run"}
         options = {"action_low": -2, "action_high": 2, "clip_actions": True}
-        offline(dataset="log.csv", dataset_columns=columns, dataset_options=options)
+        offline(dataset="log.csv", dataset_columns=COLUMNS, dataset_options=options)
     else:
         tiny = "--recipe td3-bc --out run --steps 2 --hidden-sizes 4 --no-compile"
         assert main(["train", *tiny.split(), *flags[how].split()]) == 0
@@ -223,6 +223,38 @@ def test_a_tables_columns_are_named_and_its_actions_clipped(how, offline, tmp_pa
     rows = resume(".", steps=10).replay_buffer[:]
     assert rows["observation"].tolist() == [[0, 5], [1, 6], [3, 8]]
     assert rows["action"].flatten().tolist() == [1, 2, -1]
+
+
+def test_a_run_prints_the_order_of_its_columns(offline, tmp_path, capsys):
+    (tmp_path / "log.csv").write_text(TABLE)
+    offline(dataset=tmp_path / "log.csv", dataset_columns=COLUMNS | {"observation": "v,x"})
+    printed = capsys.readouterr().err
+    assert "The observation is, in this order: V, X." in printed
+    assert "The action is" not in printed
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"dataset_columns": None}, "no header row .* or --dataset-columns ROLE=NAME"),
+        ({"dataset_columns": {"observation": "x", "action": "force"}}, "as dataset_columns"),
+        ({"dataset_columns": COLUMNS | {"episode": []}}, "--dataset-options time_limit=VALUE"),
+        ({"dataset_options": {"action_low": -2, "action_high": 2}}, "clip_actions in dataset_opt"),
+        ({"columns": COLUMNS}, "not a setting. Give the data set's columns as dataset_columns"),
+        ({"time_limit": 3}, "not a setting. Give it in dataset_options"),
+    ],
+)
+def test_a_logs_fault_names_the_setting_that_fixes_it(settings, message, offline, tmp_path):
+    (tmp_path / "log.csv").write_text(TABLE)
+    with pytest.raises(InputError, match=message):
+        offline(dataset=tmp_path / "log.csv", **{"dataset_columns": COLUMNS} | settings)
+
+
+def test_a_run_without_an_env_shows_its_errors_in_place_of_a_return(offline, tmp_path, capsys):
+    run = offline()
+    assert "held-out loss" in capsys.readouterr().err
+    assert main(["report", str(run.path), "--out", str(tmp_path / "run.png")]) == 0
+    assert "no return to score. The picture shows its other metrics." in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -46,6 +46,11 @@ class BareValue(td3.TD3Loss):
         return tensordict["bonus"]
 
 
+class Thrifty(td3.TD3Loss):
+    def __init__(self, *networks, effort=0.1, **options):
+        super().__init__(*networks, **options)
+
+
 class Growing(td3.TD3Loss):
     def value_loss(self, tensordict):
         self.register_buffer("late", torch.zeros(()))
@@ -75,6 +80,11 @@ class OtherActor(Forgetful):
     [
         ({"actor": nn.Linear(3, 1)}, "an object of class Linear, but must be the function"),
         ({"actor": lambda: None}, r"calls the actor .* with \(Architecture\)"),
+        ({"loss": partial(Thrifty, efort=1)}, r"takes no 'efort'\. Did you mean 'effort'\?"),
+        ({"loss": partial(Thrifty, colour=1)}, r"takes no 'colour'\. Leave it out"),
+        ({"loss": Thrifty, "recipe": "td3-modern"}, "subclass ModernTD3Loss, the loss of td3-mod"),
+        ({"loss": Thrifty, "effort": 1}, "argument of your loss, bind it with functools.partial"),
+        ({"loss": "__main__:InScript"}, "Only the script that defines it"),
         ({"actor": lambda _: nn.Linear(3, 1)}, "returned a Linear, but must return a TensorDict"),
         ({"actor": module(lambda: nn.LazyLinear(1))}, "has lazy layers"),
         ({"actor": module(lambda: SHARED)}, "same weights at every call"),
@@ -88,7 +98,7 @@ class OtherActor(Forgetful):
         ({"critic": critic(), "recipe": "fast-td3"}, r"with \(Architecture, outputs=\)"),
         ({"critic": critic(), "recipe": "dqn"}, "critic does not apply to dqn"),
         ({"actor": td3.make_actor, "recipe": "dqn", "env": "CartPole-v1"}, "continuous actions"),
-        ({"loss": partial(own.Reporting, wieght=1)}, "unexpected keyword argument 'wieght'"),
+        ({"loss": partial(own.Reporting, wieght=1)}, "takes no 'wieght'"),
         ({"loss": partial(own.Reporting, gamma=0.5)}, "binds gamma, which td3 passes"),
         ({"loss": own.Reporting, "recipe": "fast-td3"}, "unexpected keyword argument 'atoms'"),
         ({"loss": lambda *networks, **options: None}, "loss is a"),
@@ -218,3 +228,10 @@ def test_a_loss_may_bring_its_own_target_noise(train):
     noise = TensorDictModule(torch.zeros_like, ["action"], ["action"])
     run = train(loss=partial(td3.TD3Loss, target_noise=noise))
     assert run.learner.loss.target_noise is noise
+
+
+@pytest.mark.filterwarnings("error:noise_clip")
+def test_a_clip_on_no_noise_is_warned_of(train):
+    train(policy_noise=0, out="quiet")
+    with pytest.warns(UserWarning, match="noise_clip has no effect, as policy_noise is 0"):
+        train(policy_noise=0, noise_clip=0.3)

@@ -22,8 +22,8 @@ def require_marks(recording: Recording, time_limit: float | None) -> None:
         )
     if not any(role in recording for role in SHOW_TIME_OUTS):
         raise InputError(
-            f"nothing in {recording.source} says where an episode ends. Name a column for "
-            "'episode', 'step', 'terminated' or 'truncated', or give the time_limit of an episode, "
+            f"nothing in {recording.source} says where an episode ends. Name an 'episode', "
+            "'step', 'terminated' or 'truncated' in columns, or give the time_limit of an episode, "
             "which is inf for one unbroken run."
         )
 

@@ -4,7 +4,7 @@ import inspect
 import math
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -43,6 +43,7 @@ class Log:
     action_low: Tensor | None = None
     action_high: Tensor | None = None
     num_actions: int = 0
+    joined: tuple[tuple[str, Sequence[str]], ...] = ()  # each vector that is several columns
 
 
 def load_transitions(
@@ -148,11 +149,16 @@ def read_log(
         require_indices(recording, num_actions)
     for doubt in ends.doubts:  # only now, as a bad value may have been their cause
         warnings.warn(doubt, stacklevel=1)
+    joined = tuple(
+        (".".join(slot), field.names)
+        for slot, field in recording.fields.items()
+        if slot[0] in ("observation", "action") and len(field.names) > 1
+    )
     transitions = to_transitions(recording, ends)
     if num_actions:
         transitions["action"] = transitions["action"].flatten().long()
     low, high = map(torch.from_numpy, bounds) if bounds else (None, None)
-    return Log(transitions, low, high, num_actions)
+    return Log(transitions, low, high, num_actions, joined)
 
 
 def _read(source: Any, given: Names) -> Recording:
