@@ -43,15 +43,29 @@ LEFT_OUT = {
     "lr_decay_updates": {"lr_decay_updates": 0},
     "average_updates": {"average_updates": 0},
 }
-StudyName = Literal["modern", "ingredients", "others", "td7"]
+
+
+def without(*ingredients: str) -> dict[str, dict[str, Any]]:
+    return {f"without {name}": MODERN | LEFT_OUT[name] for name in ingredients}
+
+
+StudyName = Literal["modern", "ingredients", "close-calls", "others", "td7"]
 STUDIES = {
     "modern": Study(100_000, (*SCORE_OF_ONE, "plain-Ant"), {"td3-modern": MODERN}),
     # These runs choose the defaults, so they have seeds of their own.
     "ingredients": Study(
         60_000,
         ("Hopper", "Ant"),
-        {f"without {name}": MODERN | change for name, change in LEFT_OUT.items()},
+        without(*LEFT_OUT),
         seeds=(10, 11),
+        eval_every=60_000,
+    ),
+    # Two tasks do not settle whether these ingredients pay.
+    "close-calls": Study(
+        60_000,
+        tuple(SCORE_OF_ONE),
+        without("nothing", "layer_norm", "pessimism below 1"),
+        seeds=(10, 11, 12),
         eval_every=60_000,
     ),
     "others": Study(
