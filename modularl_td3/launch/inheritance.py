@@ -12,6 +12,7 @@ from modularl_td3.launch.earlier import Earlier
 from modularl_td3.launch.logged_rows import LoggedRows
 from modularl_td3.launch.resolve import with_parts_imported
 from modularl_td3.modules.architecture import Architecture
+from modularl_td3.policies.discrete import offsets_of
 from modularl_td3.recipes.logged_data import is_offline
 from modularl_td3.recipes.spaces import Spaces
 from modularl_td3.replay.logged.loading import Log
@@ -60,7 +61,7 @@ class Inheritance:
         elif standardise:
             changes["actor"] = _followed_by(recipe.actor, *standardise)
         algorithm = replace(recipe, **changes).assemble(spaces)
-        algorithm.actor = recipe.actor
+        algorithm.actor, algorithm.offsets = recipe.actor, offsets_of(spaces.env)
 
         if earlier:
             warm_start.load_critics(earlier, algorithm)

@@ -5,11 +5,14 @@ from typing import Any
 
 from modularl_td3.modules.architecture import Architecture
 from modularl_td3.modules.entries import Entry, dotted
+from modularl_td3.policies.discrete import Offsets
 from modularl_td3.storage.folder import RunFolder
 from modularl_td3.storage.settings_file import read_settings
 
 
-def describe(architecture: Architecture, path: Path) -> dict[str, Any]:
+def describe(
+    architecture: Architecture, path: Path, offsets: Offsets | None = None
+) -> dict[str, Any]:
     """`architecture` is the actor's alone, and `path` its run folder or policy file."""
     inputs = [_tensor(entry) for entry in architecture.observations]
     inputs += [_tensor(entry) | {"initial": 0} for entry in architecture.kept]
@@ -23,6 +26,9 @@ def describe(architecture: Architecture, path: Path) -> dict[str, Any]:
         _tensor(Entry(f"next_{entry.key}", entry.shape, entry.dtype)) | {"feeds": entry.key}
         for entry in architecture.kept
     ]
+    for tensor in (*inputs, action):
+        if offsets and tensor["name"] in offsets:
+            tensor["start"] = offsets[tensor["name"]]
     settings = _settings_of_run(path)
     return {
         "inputs": inputs,

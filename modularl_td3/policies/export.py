@@ -39,11 +39,11 @@ def export(path: str | Path, file: str | Path, *, actor: ActorFactory | None = N
     serializers = {".pt2": _to_pt2, ".onnx": _to_onnx}
     if (suffix := file.suffix.lower()) not in serializers:
         raise InputError(f"the exported file {file} must be named with .pt2 or .onnx.")
-    actor, architecture, weights = read_saved(path, actor)
+    actor, architecture, weights, offsets = read_saved(path, actor)
     decide = decision(actor, architecture, weights)
     architecture = architecture.without_critic()
     policy = Standalone(decide, architecture).eval()
-    description = describe(architecture, Path(path).expanduser())
+    description = describe(architecture, Path(path).expanduser(), offsets)
     with atomic_write(file) as destination, quietly():
         destination.write(serializers[suffix](policy, description))
 

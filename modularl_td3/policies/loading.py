@@ -15,6 +15,7 @@ from modularl_td3.modules import networks
 from modularl_td3.modules.architecture import Architecture
 from modularl_td3.modules.history import HistoryWindow
 from modularl_td3.modules.td7 import make_td7_actor
+from modularl_td3.policies.discrete import Offsets
 from modularl_td3.policies.policy_file import read_policy, write_policy
 from modularl_td3.policies.predicting import Policy, with_predict
 from modularl_td3.policies.stable_baselines import is_sb3_model, read_sb3
@@ -54,24 +55,26 @@ def save_policy(
     actor: ActorFactory,
     architecture: Architecture,
     network: nn.Module,
+    offsets: Offsets | None = None,
     **about: float,
 ) -> None:
     """Save the network that `actor(architecture)` built."""
     kind = next((kind for kind, built_in in KINDS.items() if built_in is actor), "custom")
     named = {"actor": short_name(actor)} if kind == "custom" else {}
     description = {"kind": kind, **named, "architecture": architecture.to_json(), **about}
+    description |= {"offsets": offsets} if offsets else {}
     write_policy(path, description, network.state_dict())
 
 
 def read_saved(
     path: str | Path, actor: ActorFactory | None
-) -> tuple[ActorFactory, Architecture, Weights]:
+) -> tuple[ActorFactory, Architecture, Weights, Offsets]:
     path = Path(path).expanduser()
     if is_sb3_model(path):
         if actor not in (None, networks.make_actor):
             raise InputError(f"{path} is read into the default networks. Leave out actor=.")
         model = read_sb3(path)
-        return networks.make_actor, model.architecture, model.actor
+        return networks.make_actor, model.architecture, model.actor, {}
     description, weights = read_policy(RunFolder(path).policy if path.is_dir() else path)
     actor = KINDS.get(description["kind"]) if actor is None else actor
     if actor is None:
@@ -79,16 +82,22 @@ def read_saved(
             f"The network of {path} was built by {description['actor']}, and loading a policy "
             "never imports code. Pass that function as actor=, or use an exported policy."
         )
-    return actor, Architecture.from_json(description["architecture"]), weights
+    architecture = Architecture.from_json(description["architecture"])
+    return actor, architecture, weights, description.get("offsets", {})
 
 
-def evaluation_policy(actor: ActorFactory, architecture: Architecture, weights: Weights) -> Policy:
+def evaluation_policy(
+    actor: ActorFactory,
+    architecture: Architecture,
+    weights: Weights,
+    offsets: Offsets | None = None,
+) -> Policy:
     """Build a deterministic copy on the CPU, from the `state_dict` of `actor(architecture)`."""
     policy = decision(actor, architecture, weights)
     architecture = architecture.without_critic()
     if architecture.kept:
         policy = TensorDictSequential(HistoryWindow(architecture), policy)
-    return with_predict(policy, architecture).eval()
+    return with_predict(policy, architecture, offsets or {}).eval()
 
 
 def decision(actor: ActorFactory, architecture: Architecture, weights: Weights) -> TensorDictModule:

@@ -14,12 +14,14 @@ from modularl_td3.collectors.acting import hidden_keys, under_next
 from modularl_td3.errors import InputError
 from modularl_td3.modules.architecture import Architecture
 from modularl_td3.modules.entries import Entry, dotted
+from modularl_td3.policies.discrete import Offsets
 
 
 class Policy(TensorDictModule):
     """A trained policy: a TensorDict module with `predict` and `reset`."""
 
     _architecture: Architecture  # the actor's alone
+    _offsets: Offsets
     _starts: np.ndarray | None = None  # which episodes the next call starts; None is all
     _state: Mapping[NestedKey, Tensor] = {}  # a recurrent actor's
 
@@ -27,10 +29,10 @@ class Policy(TensorDictModule):
         """Return the action for one observation as Gymnasium gives it, or for a batch of them.
 
         A policy with a history, a stack of frames or a recurrent state takes each call for the
-        next step of the same episodes, until `reset`. A `Discrete` counts from 0, whatever its
-        space's `start`.
+        next step of the same episodes, until `reset`. A `Discrete` observation or action counts
+        from the `start` that its space had in training.
         """
-        arrays, batch = _arrays(observation, self._architecture.observations)
+        arrays, batch = _arrays(observation, self._architecture.observations, self._offsets)
         starts = np.ones(batch, bool) if self._starts is None else self._starts
         if starts.shape != batch:
             raise InputError(
@@ -50,6 +52,8 @@ class Policy(TensorDictModule):
             self._state = {key: step[under_next(key)] for key in hidden}
             self._starts = np.zeros(batch, bool)
         action = step["action"].cpu().numpy()
+        if "action" in self._offsets:
+            action = action + self._offsets["action"]
         return action.reshape((*batch, *action.shape[1:]))[()]
 
     def reset(self, done: Any = None) -> None:
@@ -71,7 +75,7 @@ class WindowedPolicy(Policy, TensorDictSequential):
 
 
 def _arrays(
-    observation: Any, entries: tuple[Entry, ...]
+    observation: Any, entries: tuple[Entry, ...], offsets: Offsets
 ) -> tuple[dict[NestedKey, np.ndarray], tuple[int, ...]]:
     """Return each entry as `make_env` would, in one batch dimension, and the batch's shape."""
     given = {entry: _pick(observation, entry, alone=len(entries) == 1) for entry in entries}
@@ -81,7 +85,8 @@ def _arrays(
         if values.shape[values.ndim - len(entry.shape) :] == entry.shape
     ]
     batch = max(leading, key=len, default=())
-    return {entry.key: _convert(values, entry, batch) for entry, values in given.items()}, batch
+    arrays = {entry.key: _convert(values, entry, batch, offsets) for entry, values in given.items()}
+    return arrays, batch
 
 
 def _pick(observation: Any, entry: Entry, *, alone: bool) -> np.ndarray:
@@ -116,13 +121,16 @@ def _pick(observation: Any, entry: Entry, *, alone: bool) -> np.ndarray:
     return values
 
 
-def _convert(values: np.ndarray, entry: Entry, batch: tuple[int, ...]) -> np.ndarray:
+def _convert(
+    values: np.ndarray, entry: Entry, batch: tuple[int, ...], offsets: Offsets
+) -> np.ndarray:
     name = dotted(entry.key)
     if values.shape == batch and len(entry.shape) == 1:
         if entry.shape == (1,):  # a scalar
             values = values[..., None]
-        elif values.dtype.kind in "iu" and ((values >= 0) & (values < entry.shape[0])).all():
-            values = values[..., None] == np.arange(entry.shape[0])  # a Discrete
+        elif values.dtype.kind in "iu":  # a Discrete
+            one_hot = values[..., None] == offsets.get(name, 0) + np.arange(entry.shape[0])
+            values = one_hot if one_hot.any(-1).all() else values
     if values.shape != (*batch, *entry.shape):
         raise InputError(
             f"{name!r} has shape {list(values.shape)}, but the policy takes {list(entry.shape)}, "
@@ -140,10 +148,10 @@ def _convert(values: np.ndarray, entry: Entry, batch: tuple[int, ...]) -> np.nda
     return converted.reshape(-1, *entry.shape)
 
 
-def with_predict(policy: TensorDictModule, architecture: Architecture) -> Policy:
+def with_predict(policy: TensorDictModule, architecture: Architecture, offsets: Offsets) -> Policy:
     """Change the module's class alone, so that its weights' names, keys and hooks stay."""
     policy.__class__ = WindowedPolicy if isinstance(policy, TensorDictSequential) else Policy
-    policy._architecture = architecture
+    policy._architecture, policy._offsets = architecture, offsets
     return policy
 
 

@@ -18,6 +18,7 @@ from modularl_td3.learners.pruning import ActorPruner
 from modularl_td3.modules.architecture import Architecture
 from modularl_td3.modules.exploration import RandomWarmup
 from modularl_td3.modules.history import HistoryWindow
+from modularl_td3.policies.discrete import Offsets
 from modularl_td3.policies.loading import ActorFactory
 from modularl_td3.replay.memories import Memories
 from modularl_td3.training.anchor import Anchor
@@ -36,6 +37,7 @@ class Algorithm(ABC):
     replay_buffer: TensorDictReplayBuffer | None = None
     offline = False  # then its batches hold no steps, and only count the updates that are due
     anchor: Anchor | None = None
+    offsets: Offsets | None = None  # of the environment's Discrete spaces, for the trained policy
     status_names: tuple[str, ...] = ()  # what `status` has besides the count of updates
 
     def __init__(

@@ -76,4 +76,5 @@ class Records:
         algorithm = self._algorithm
         path = self._folder.best_policy if best else self._folder.policy
         about = {"step": step} | ({"eval_return": self._best} if best else {})
-        save_policy(path, algorithm.actor, algorithm.architecture, algorithm.keeper.policy, **about)
+        network, offsets = algorithm.keeper.policy, algorithm.offsets
+        save_policy(path, algorithm.actor, algorithm.architecture, network, offsets, **about)

@@ -128,7 +128,9 @@ class Run:
     def _copy_of_policy(self) -> Policy:
         algorithm = self._algorithm
         weights = algorithm.keeper.policy.state_dict()
-        return evaluation_policy(algorithm.actor, algorithm.architecture, weights).to(self._device)
+        return evaluation_policy(
+            algorithm.actor, algorithm.architecture, weights, algorithm.offsets
+        ).to(self._device)
 
 
 def _read_rows(path: Path) -> list[Row]:
