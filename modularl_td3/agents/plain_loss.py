@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from modularl_td3.columns import Columns, flat
 from modularl_td3.errors import InputError
-from modularl_td3.objectives.functional import point_at
+from modularl_td3.objectives.params import point_at
 from modularl_td3.objectives.td3 import TD3Loss
 
 

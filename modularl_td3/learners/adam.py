@@ -122,11 +122,8 @@ class Adam(Descent):
 
     def _moments(self, index: int, weight: Tensor) -> tuple[Tensor, Tensor]:
         """A weight gets them when it first learns, and they follow it to another dtype."""
-        name, (_, means), (_, squares) = (
-            str(index),
-            registries(self.means),
-            registries(self.squares),
-        )
+        name = str(index)
+        (_, means), (_, squares) = registries(self.means), registries(self.squares)
         for moments in means, squares:
             if name not in moments:
                 moments[name] = torch.zeros_like(weight)
@@ -157,9 +154,8 @@ class Adam(Descent):
 def _renumber(state: dict[str, Any], prefix: str, weights: list[Tensor]) -> None:
     """From positions among the weights that learn, to positions among all."""
     saved = state[f"{prefix}steps"]
-    positions = [index for index, weight in enumerate(weights) if weight.requires_grad][
-        : len(saved)
-    ]
+    learning = [index for index, weight in enumerate(weights) if weight.requires_grad]
+    positions = learning[: len(saved)]
     state[f"{prefix}steps"] = saved.new_zeros(len(weights))
     state[f"{prefix}steps"][positions] = saved[: len(positions)]
     for old, new in reversed(list(enumerate(positions))):

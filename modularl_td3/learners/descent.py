@@ -65,9 +65,8 @@ class Descent(nn.Module, ABC):
     def _clipped(self, gradients: Gradients) -> Gradients:
         if not self.clips:
             return gradients
-        norm = (
-            torch.stack([gradient.square().sum() for gradient in gradients.values()]).sum().sqrt()
-        )
+        squares = [gradient.square().sum() for gradient in gradients.values()]
+        norm = torch.stack(squares).sum().sqrt()
         scale = (self.limit.to(norm.dtype) / (norm + 1e-6)).clamp(max=1)
         return {index: gradient * scale for index, gradient in gradients.items()}
 

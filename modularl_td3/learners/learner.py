@@ -20,7 +20,8 @@ from modularl_td3.learners.descent import Descent
 from modularl_td3.learners.stage import PRIORITY, Stage, loss_key
 from modularl_td3.learners.weight_checks import BorrowedNetworks, UntrainedWeights
 from modularl_td3.modules.normalizer import keep_version_1_formula
-from modularl_td3.objectives.functional import layers_of, share_when_copied
+from modularl_td3.objectives.functional import layers_of
+from modularl_td3.objectives.params import share_when_copied
 from modularl_td3.objectives.phase import LearningRate, Phase
 from modularl_td3.objectives.soft_update import SoftUpdate, target_names
 from modularl_td3.replay.feeder import Feeder, plain_rows

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from modularl_td3.errors import InputError
 from modularl_td3.learners.stage import Stage
-from modularl_td3.objectives.functional import Functional, tensors_in
+from modularl_td3.objectives.functional import Functional
+from modularl_td3.objectives.params import tensors_in
 
 
 class UntrainedWeights:
@@ -59,11 +60,9 @@ class BorrowedNetworks:
     def __init__(self, loss: nn.Module) -> None:
         self._networks: list[tuple[str, Functional, TensorDictParams, dict]] = []
         self._copied: list[tuple[str, Tensor, bool]] = []
-        for name, params in loss.named_children():
-            name, network = (
-                name.removesuffix("_params"),
-                vars(loss).get(name.removesuffix("_params")),
-            )
+        for child, params in loss.named_children():
+            name = child.removesuffix("_params")
+            network = vars(loss).get(name)
             if isinstance(params, TensorDictParams) and isinstance(network, nn.Module):
                 borrowed, held = Functional(network), tensors_in(params)
                 own = {k: t for k, t in borrowed.tensors().items() if isinstance(t, nn.Parameter)}

@@ -12,8 +12,8 @@ from modularl_td3.internals.torchrl import loss_device, refuse_key_arguments
 from modularl_td3.modules.normalizer import keep_version_1_formula
 from modularl_td3.objectives import arguments
 from modularl_td3.objectives.bootstrapping import BootstrappingLoss
-from modularl_td3.objectives.functional import as_params, tensors_in, tensors_of
 from modularl_td3.objectives.noise import TargetNoise
+from modularl_td3.objectives.params import as_params, tensors_in, tensors_of
 from modularl_td3.objectives.soft_update import target_names
 from modularl_td3.objectives.ties import Tied
 

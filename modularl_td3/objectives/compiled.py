@@ -90,8 +90,9 @@ class CompiledMethod:
         for weight, gradient in zip(weights, found, strict=True):
             if gradient is not None:
                 by_dtype[weight.dtype][weight] = gradient.flatten()
-        self._reached |= {tuple(map(id, group)): list(group) for group in by_dtype.values()}
-        return {tuple(map(id, g)): torch.cat(list(g.values())) for g in by_dtype.values()}
+        groups = {tuple(map(id, group)): group for group in by_dtype.values()}
+        self._reached |= {ids: list(group) for ids, group in groups.items()}
+        return {ids: torch.cat(list(group.values())) for ids, group in groups.items()}
 
 
 class _WithGradient(torch.autograd.Function):

@@ -18,7 +18,7 @@ from modularl_td3.columns import Columns
 from modularl_td3.errors import InputError
 from modularl_td3.internals.pytorch import forward_hooks
 from modularl_td3.objectives.fan_out import fan_out_rows, fan_out_stacks
-from modularl_td3.objectives.functional import as_params, tensors_in, tensors_of
+from modularl_td3.objectives.params import as_params, tensors_in, tensors_of
 from modularl_td3.objectives.ties import Tied
 
 MODULE_INTERNALS = set(vars(nn.Module()))
@@ -60,7 +60,9 @@ class Critics:
         same_layout = all(_layout(tensors) == _layout(owned[0]) for tensors in owned)
         self.stacked = same_layout and 0 < len(unshared) == len(identities)
         self.members = [
-            Tied(network, f"critic {i}", **({"row": i} if self.stacked else {"entry": str(i)}))  # type: ignore[arg-type]
+            Tied(network, f"critic {i}", row=i)
+            if self.stacked
+            else Tied(network, f"critic {i}", entry=str(i))
             for i, network in enumerate(networks)
         ]
         self._copied = copied  # then the user holds the first alone, which speaks for all
@@ -265,18 +267,15 @@ def _layout(tensors: Columns) -> dict[NestedKey, Any]:
 def _settings(critic: nn.Module) -> list[Any]:
     """Describe all that decides a critic's function, other than its parameters and buffers."""
     return [
-        (
-            type(layer),
-            layer.training,
-            forward_hooks(layer),
-            {
-                name: value.tolist()
-                if torch.is_tensor(value) and not value.is_meta
-                else repr(value)
-                for name, value in vars(layer).items()
-                # TorchRL's MLP keeps the iterators that built it.
-                if name not in MODULE_INTERNALS and not isinstance(value, Iterator)
-            },
-        )
+        (type(layer), layer.training, forward_hooks(layer), _attributes(layer))
         for layer in critic.modules()
     ]
+
+
+def _attributes(layer: nn.Module) -> dict[str, Any]:
+    return {
+        name: value.tolist() if torch.is_tensor(value) and not value.is_meta else repr(value)
+        for name, value in vars(layer).items()
+        # TorchRL's MLP keeps the iterators that built it.
+        if name not in MODULE_INTERNALS and not isinstance(value, Iterator)
+    }

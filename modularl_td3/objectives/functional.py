@@ -1,6 +1,5 @@
-"""Running a network on tensors that are kept elsewhere."""
+"""Running a network on tensors that are kept elsewhere, or in eval mode, and putting it back."""
 
-import copy
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -8,13 +7,14 @@ from operator import is_
 from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase, TensorDictParams
+from tensordict import TensorDictBase, TensorDictParams
 from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
-from modularl_td3.columns import Columns, Key, flat
+from modularl_td3.columns import Columns, Key
 from modularl_td3.errors import InputError
 from modularl_td3.internals.pytorch import WEIGHT_CACHES, registries
+from modularl_td3.objectives.params import NESTED_KEYS, install
 
 LONG_LIST = 100  # a longer one is data or a log, and no setting
 
@@ -107,7 +107,7 @@ class Functional:
             parameters, buffers = registries(layer)
             for registry in parameters, buffers:
                 for name in (name for name, tensor in registry.items() if tensor is not None):
-                    self._slots[_KEYS[f"{path}.{name}" if path else name]] = registry, name
+                    self._slots[NESTED_KEYS[f"{path}.{name}" if path else name]] = registry, name
             self._buffers += [(buffers, name) for name, t in buffers.items() if t is not None]
         attributes = [vars(layer) for layer in self.layers]
         self._caches = [(own, name) for own in attributes for name in WEIGHT_CACHES if name in own]
@@ -125,65 +125,10 @@ class Functional:
         return list(chain(*map(dict.values, self._dicts), *self._lists))
 
 
-def tensors_of(network: nn.Module) -> Columns:
-    """Return a network's own parameters and buffers."""
-    return flat(TensorDict.from_module(network))
-
-
 def layers_of(loss: nn.Module) -> list[nn.Module]:
     """Return a loss's modules, with the networks that TorchRL keeps out of its registry."""
     networks = [value for value in vars(loss).values() if isinstance(value, nn.Module)]
     return [layer for module in (loss, *networks) for layer in module.modules()]
-
-
-def tensors_in(params: TensorDictParams) -> Columns:
-    """Return what `flat` does, parameters first, in a tenth of the time."""
-    return {_KEYS[name]: t for registry in registries(params) for name, t in registry.items()}
-
-
-class _Params(TensorDictParams):
-    def __deepcopy__(self, memo: dict) -> TensorDictParams:
-        """The base class clones, which would part a copied optimiser from the copied weights."""
-        return as_params(copy.deepcopy(flat(self), memo), *self.batch_size)
-
-
-def as_params(tensors: Columns, *batch_size: int) -> TensorDictParams:
-    """Hold these very tensors as a module, so that whatever shares one goes on sharing it."""
-    params = _Params(TensorDict(tensors, batch_size), no_convert="skip")
-    params.no_convert = True
-    return params
-
-
-def share_when_copied(loss: nn.Module, memo: dict) -> None:
-    """Make a deep copy of any loss keep its parameters and its networks' in the same tensors."""
-    for params in loss.children():
-        if isinstance(params, TensorDictParams) and id(params) not in memo:
-            memo[id(params)] = as_params(copy.deepcopy(flat(params), memo), *params.batch_size)
-
-
-def install(network: nn.Module, tensors: Columns) -> TensorDictBase:
-    """Put `tensors` in place of the network's own, for good or until the end of a `with` block."""
-    params = TensorDict(tensors)
-    # A network that keeps a TensorDictParams, as the multi-agent ones do, relies on its shape.
-    for name, layer in network.named_modules():
-        if isinstance(layer, TensorDictParams) and (key := tuple(name.split("."))) in params:
-            params[key].batch_size = layer.batch_size
-    return params.to_module(network, preserve_module_state=False)
-
-
-def point_at(network: nn.Module, tensors: Columns) -> None:
-    """Make a network's tensors views of `tensors`. Optimisers that hold them stay valid."""
-    for key, own in tensors_of(network).items():
-        if key not in tensors:
-            continue
-        view = tensors[key].data
-        if own.is_meta != view.is_meta:  # `.data` cannot cross to or from the meta device
-            is_weight = isinstance(own, nn.Parameter)
-            install(network, {key: nn.Parameter(view, own.requires_grad) if is_weight else view})
-            continue
-        own.data = view
-        if own.grad is not None:
-            own.grad = own.grad.to(view)
 
 
 @contextmanager
@@ -209,13 +154,3 @@ def _set_mode(layer: nn.Module, training: bool) -> None:
         vars(layer)["training"] = training
     else:
         layer.training = training
-
-
-class _Keys(dict[str, Key]):
-    """From dotted names to nested keys. `torch.compile` warns of a `functools.cache`."""
-
-    def __missing__(self, name: str) -> Key:
-        return self.setdefault(name, tuple(name.split(".")) if "." in name else name)
-
-
-_KEYS = _Keys()

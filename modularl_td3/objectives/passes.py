@@ -12,8 +12,9 @@ from modularl_td3.internals.torchrl import reduce_loss
 from modularl_td3.objectives import batches
 from modularl_td3.objectives.calls import CalledLoss, within_a_call
 from modularl_td3.objectives.critics import Weights
-from modularl_td3.objectives.functional import evaluating, tensors_in
+from modularl_td3.objectives.functional import evaluating
 from modularl_td3.objectives.noise import TargetNoise
+from modularl_td3.objectives.params import tensors_in
 
 SATURATED = 0.99  # of the half-range
 

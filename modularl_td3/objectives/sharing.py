@@ -34,9 +34,8 @@ class SharedResults:
 
     def __init__(self, layers: list[nn.Module]) -> None:
         self._layers = layers
-        self._results: dict[
-            tuple, tuple[list[Any], list[Any]]
-        ] = {}  # holds the inputs, for their ids
+        # Each call's outputs come with its inputs, so that nothing else gets their ids.
+        self._results: dict[tuple, tuple[list[Any], list[Any]]] = {}
         self._originals: dict[int, tuple[Tensor, int, Tensor]] = {}
 
     @contextmanager

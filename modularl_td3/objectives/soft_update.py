@@ -11,7 +11,7 @@ from torchrl.objectives.utils import TargetNetUpdater
 from modularl_td3 import checks
 from modularl_td3.errors import InputError
 from modularl_td3.internals.torchrl import note_target_updater
-from modularl_td3.objectives.functional import tensors_in, tensors_of
+from modularl_td3.objectives.params import tensors_in, tensors_of
 
 
 class SoftUpdate(TargetNetUpdater):

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from modularl_td3.columns import Columns, Key
 from modularl_td3.errors import InputError
-from modularl_td3.objectives.functional import Functional, install, point_at, tensors_in
+from modularl_td3.objectives.functional import Functional
+from modularl_td3.objectives.params import install, point_at, tensors_in
 
 
 class Tied(Functional):
