@@ -102,9 +102,12 @@ class Captured:
         """A copy has other tensors, so it starts without graphs."""
         return vars(Captured(self.step, name=self.name, watch=self.watch, enabled=self.enabled))
 
+    def _new_guard(self) -> Guard:
+        return Guard(self.watch, self._logs | self._idle_optimizers)
+
     def _find(self, arguments: tuple[Value, ...]) -> "_Structured | None":
         if self._guard is None or not self._guard.holds():
-            self._guard, self._current = Guard(self.watch, self._logs | self._idle_optimizers), {}
+            self._guard, self._current = self._new_guard(), {}
         signature = _signatures(arguments)
         program = self._current.get(signature)
         if program is None:
@@ -156,13 +159,13 @@ class Captured:
             for path, optimizer in after.optimizers.items()
             if not any(rehearsal.wrote(w) for g in optimizer.param_groups for w in g["params"])
         }
-        before = Guard(self.watch, self._logs | self._idle_optimizers)
+        before = self._new_guard()
         try:
             traced = trace(
                 lambda *tensors: _flatten([self.step(*_unflatten(arguments, tensors))]),
                 _flatten(arguments),
             )
-            if changes := Guard(self.watch, self._logs | self._idle_optimizers).changes(before):
+            if changes := self._new_guard().changes(before):
                 obstacle = _changing(changes[0])
             elif not all(map(rehearsal.drew_from, traced.generators)):
                 obstacle = "it makes a new random generator on every call (make it beforehand)"
@@ -191,15 +194,14 @@ class Captured:
         else:
             program = twin.program
             self._logs |= guard.appended(twin.guard)  # they grew, and the step did not care
-        self._guard = guard = Guard(self.watch, self._logs | self._idle_optimizers)
+        self._guard = guard = self._new_guard()
         self._current = {}
         held = (traced.graph, traced.state)
         self._variants[guard.key, _signatures(arguments)] = Variant(guard, graph, held, program)
         return program
 
     def _too_many_variants(self) -> str:
-        now = Guard(self.watch, self._logs | self._idle_optimizers)
-        changes = now.changes(next(reversed(self._variants.values())).guard)
+        changes = self._new_guard().changes(next(reversed(self._variants.values())).guard)
         if not changes:
             return "its arguments' shapes keep changing (use batches of one size)"
         return (

@@ -47,4 +47,5 @@ def build_program(trace: Trace, name: str) -> Program:
 
 
 def summary(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"

@@ -60,9 +60,8 @@ class Recording:
             with pytorch.unintercepted():
                 if torch.equal(state := generator.get_state(), left_at):
                     continue
-                if any(torch.equal(state, passed) for passed in self._passed) or _is_fresh(
-                    generator
-                ):
+                rewound = any(torch.equal(state, passed) for passed in self._passed)
+                if rewound or _is_fresh(generator):
                     self.obstacle = self.obstacle or RESEEDING  # a thread only ever goes on
                 else:
                     self._streams.pop(generator, None)
@@ -93,9 +92,8 @@ class Recording:
         result = operation(*args, **kwargs)
         if draws:
             self._left_at = {generator: generator.get_state() for generator in self._left_at}
-        self._created |= set(map(storage_id, tensors(result))) - set(
-            map(storage_id, tensors(given))
-        )
+        inputs = set(map(storage_id, tensors(given)))
+        self._created |= set(map(storage_id, tensors(result))) - inputs
         return result
 
     def _keep_streams(self, given: torch.Generator | None) -> None:

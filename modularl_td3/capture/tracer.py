@@ -64,11 +64,11 @@ class Tracer:
             node, memory = self._nodes.get(value, (None, None))
             if memory == _storages(value):
                 return node
-        if isinstance(value, Tensor) and not self._own.isdisjoint(_storages(value)):
-            raise NotImplementedError(
-                "a result is passed on behind PyTorch's back, as by `.data =`"
-            )
-        if not isinstance(value, Tensor | torch.Generator):
+            if not self._own.isdisjoint(_storages(value)):
+                raise NotImplementedError(
+                    "a result is passed on behind PyTorch's back, as by `.data =`"
+                )
+        elif not isinstance(value, torch.Generator):
             return value
         name = self._names.setdefault(id(value), f"constant_{len(self._names)}")
         self.constants[name] = value

@@ -8,17 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from modularl_td3.internals.pytorch import compile_with_inductor
-
 
 def compile_graph(graph: fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
     """Random numbers come from torch's own generator, in the order of an eager run."""
+    from torch import _inductor
     from torch._inductor.fx_passes import post_grad
 
     options: dict[str, Any] = {"fallback_random": True}
     if not hasattr(post_grad, "_chain_random_ops_for_ordering"):  # torch 2.11
         options |= {"reorder_for_locality": False, "post_grad_custom_post_pass": _chain_draws()}
-    return compile_with_inductor(graph, list(inputs), options)
+    return _inductor.compile(graph, list(inputs), options)
 
 
 def draws(node: fx.Node) -> bool:

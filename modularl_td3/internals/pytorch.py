@@ -130,12 +130,6 @@ def global_hooks() -> list[dict]:
     return [getattr(torch.nn.modules.module, f"_global_{kind}_hooks") for kind in kinds]
 
 
-def compile_with_inductor(graph: Any, inputs: list[Any], options: dict[str, Any]) -> Any:
-    from torch import _inductor
-
-    return _inductor.compile(graph, inputs, dict(options))
-
-
 def default_inductor_cache() -> str:
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 

@@ -68,10 +68,14 @@ class Builder:
             return
         target, value = broadcast(target, target.shape), cast(value, target.dtype)
         if not all(view == target or independent(view, target) for view in views(value)):
-            copy = self.temporary(target.dtype, target.shape)
-            self.store(copy, value)
-            value = broadcast(copy, copy.shape)
+            value = self.copied(value, like=target)
         self.steps.append(Loop(target.shape, [Store(target, value)]))
+
+    def copied(self, value: Expression, *, like: View) -> View:
+        """Compute `value` into a temporary, which later writes to its sources leave alone."""
+        copy = self.temporary(like.dtype, like.shape)
+        self.store(copy, value)
+        return broadcast(copy, copy.shape)
 
     def reduce(
         self, target: View, reduction: str, value: Expression, shape: tuple, dims: list[int]

@@ -90,8 +90,9 @@ def _absorb(product: Product, loop: Step) -> Product | None:
 
 
 def _match(value: Expression, name: str) -> tuple | None:
-    matches = isinstance(value, Formula) and value.template == ANY_TYPE[name]
-    return value.operands if isinstance(value, Formula) and matches else None
+    if isinstance(value, Formula) and value.template == ANY_TYPE[name]:
+        return value.operands
+    return None
 
 
 def _is(value: Expression, number: int) -> bool:

@@ -41,14 +41,14 @@ def _check(builder: Builder, index: Tensor, least: int, size: int) -> View:
     return flag
 
 
-def _along(builder: Builder, given: Arguments) -> View | None:
+def _along(builder: Builder, given: Arguments, *, whole_slices: bool) -> View | None:
     """The elements that `gather` and `index_select` read, and that their opposites write."""
     source, index = given["self"], given["index"]
     if not source.ndim or not index.ndim:
         return None
     dim = given["dim"] % source.ndim
     shape = list(index.shape)
-    if given["whole_slices"]:
+    if whole_slices:
         shape = [len(index) if d == dim else size for d, size in enumerate(source.shape)]
         index = index[(..., *[None] * (source.ndim - dim - 1))]
     layout = [(size, 0 if d == dim else source.stride(d)) for d, size in enumerate(shape)]
@@ -72,7 +72,7 @@ def _advanced(builder: Builder, given: Arguments) -> View | None:
 def _elements(kind: str, builder: Builder, given: Arguments) -> View | None:
     if kind == "advanced":
         return _advanced(builder, given)
-    return _along(builder, given | {"whole_slices": kind == "slices"})
+    return _along(builder, given, whole_slices=kind == "slices")
 
 
 def _gather(kind: str, builder: Builder, result: Tensor, given: Arguments) -> Any:
@@ -97,9 +97,7 @@ def _scatter(kind: str, add: bool, builder: Builder, result: Tensor, given: Argu
     value = builder.operand(source, result.dtype, target.shape)
     if add or given.get("accumulate"):
         if target.buffer in buffers(list(views(value))):  # `store` would copy the sums instead
-            copy = builder.temporary(result.dtype, target.shape)
-            builder.store(copy, value)
-            value = broadcast(copy, copy.shape)
+            value = builder.copied(value, like=target)
         value = Formula("{0} + {1}", result.dtype, (target, cast(value, result.dtype)))
     builder.store(target, value)
 

@@ -74,7 +74,7 @@ def _join(builder: Builder, result: Tensor, given: Arguments) -> None:
 
 def _reduce(reduction: str, builder: Builder, result: Tensor, given: Arguments) -> Any:
     source, dims = given["self"], given.get("dim")
-    if "other" in given or not isinstance(result, Tensor):  # other overloads of max and min
+    if "other" in given:  # the elementwise overloads of max and min
         return NotImplemented
     dims = [dims] if isinstance(dims, int) else dims or range(source.ndim)
     dims = [dim % source.ndim for dim in dims if source.ndim]
