@@ -177,11 +177,8 @@ def test_an_agent_that_is_cut_off_early_is_discounted_by_its_own_steps():
 
 
 def test_batches_of_two_layouts_may_alternate(no_compiler):
-    eager, compiled = (
-        make_learner(*copy.deepcopy(networks), compile=c)
-        for networks in [(GRUActor(), [Critic()])]
-        for c in (False, True)
-    )
+    networks = GRUActor(), [Critic()]
+    eager, compiled = (make_learner(*copy.deepcopy(networks), compile=c) for c in (False, True))
     for batch in make_batch(4, 5), make_batch(5), make_batch(4, 5), make_batch(5):
         for learner in eager, compiled:
             torch.manual_seed(0)

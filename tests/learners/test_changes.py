@@ -81,9 +81,8 @@ def test_a_module_that_a_subclass_adds_learns_as_it_would_alone(compile):
     for _ in range(3):
         metrics = learner.update(batch)
         adam.zero_grad()
-        (
-            error := (head(batch["observation"]) - batch["next", "observation"]).square().mean()
-        ).backward()
+        error = (head(batch["observation"]) - batch["next", "observation"]).square().mean()
+        error.backward()
         adam.step()
     assert_close(learner.loss.head.state_dict(), head.state_dict())
     assert_close(metrics["loss_head"], error.detach())
@@ -108,10 +107,8 @@ PLACES = {
 @pytest.mark.parametrize("place", PLACES)
 def test_freezing_counts_from_the_next_update(place, compile):
     networks = make_networks()
-    reference, learner = (
-        ReferenceTD3(*networks, lr=1e-2),
-        make_learner(*networks, lr=1e-2, compile=compile),
-    )
+    reference = ReferenceTD3(*networks, lr=1e-2)
+    learner = make_learner(*networks, lr=1e-2, compile=compile)
     update_alike(learner, reference, times=2)
     frozen = nn.ModuleList(PLACES[place](*networks)).requires_grad_(False)
     before = copy.deepcopy(frozen.state_dict())
@@ -127,10 +124,8 @@ def test_freezing_counts_from_the_next_update(place, compile):
 def test_a_layer_that_thaws_starts_as_with_pytorchs_adam(place, compile):
     networks = make_networks()
     nn.ModuleList(PLACES[place](*networks)).requires_grad_(False)
-    reference, learner = (
-        ReferenceTD3(*networks, lr=1e-2),
-        make_learner(*networks, lr=1e-2, compile=compile),
-    )
+    reference = ReferenceTD3(*networks, lr=1e-2)
+    learner = make_learner(*networks, lr=1e-2, compile=compile)
     update_alike(learner, reference, times=4)
     for network in networks[0], *networks[1], reference.actor, reference.critics:
         network.requires_grad_(True)
@@ -161,10 +156,8 @@ def assign_state(network):
 @pytest.mark.parametrize("which", [0, 2], ids=["actor", "second critic"])
 def test_a_new_layer_is_the_one_that_trains(which, change, compile):
     actor, critics = make_networks()
-    learner, network = (
-        make_learner(actor, critics, lr=1e-3, compile=compile),
-        [actor, *critics][which],
-    )
+    learner = make_learner(actor, critics, lr=1e-3, compile=compile)
+    network = [actor, *critics][which]
     update_alike(learner, times=2)
     change(network)
     new = network.net[2].bias.detach().clone()

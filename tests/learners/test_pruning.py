@@ -48,7 +48,7 @@ def test_the_schedule_stops_at_the_final_sparsity():
     assert found == pytest.approx([0, 0.5, 0.5, 0.75, 0.8, 0.8])
 
 
-def test_bad_input_names_its_mend():
+def test_bad_input_names_its_fix():
     with pytest.raises(InputError, match="from 0 to 1"):
         ActorPruner(make_learner()).prune(50)
     with pytest.raises(InputError, match="no schedule"):

@@ -202,7 +202,7 @@ def test_the_update_stays_on_the_device():
         (lambda: make_learner().load_state_dict({"format_version": 99}), "Upgrade"),
     ],
 )
-def test_bad_input_names_its_mend(action, message):
+def test_bad_input_names_its_fix(action, message):
     with pytest.raises(InputError, match=message):
         action()
 

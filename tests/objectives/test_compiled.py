@@ -30,9 +30,8 @@ def test_ten_updates_match_the_reference(route):
     for update in range(1, 11):
         batch = make_batch()
         same_noise(reference.update, batch)
-        for adam, method in list(zip(adams, (loss.value_loss, loss.actor_loss), strict=True))[
-            : 2 - update % 2
-        ]:
+        due = [loss.value_loss, loss.actor_loss] if update % 2 == 0 else [loss.value_loss]
+        for adam, method in zip(adams, due, strict=False):
             adam.zero_grad()
             method(batch)[0].backward()
             adam.step()

@@ -83,10 +83,8 @@ class Step:
     do_another_binary = do_binary
 
     def do_in_place(self):
-        name, other = (
-            self.pick("add_ sub_ mul_ copy_ fill_ clamp_min_ lt_ logical_or_"),
-            self.operand(),
-        )
+        name = self.pick("add_ sub_ mul_ copy_ fill_ clamp_min_ lt_ logical_or_")
+        other = self.operand()
         other = other.clone() if torch.is_tensor(other) else other
         getattr(self.x, name)(other)
         self.x.copy_(tame(self.x.clone()))
