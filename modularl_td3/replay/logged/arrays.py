@@ -4,6 +4,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 import psutil
 
 from modularl_td3.errors import InputError, import_extra
-from modularl_td3.replay.logged.recording import Field, Recording, cast, stored_type
+from modularl_td3.replay.logged.recording import Field, Recording, cast, counted_row, stored_type
 from modularl_td3.replay.logged.roles import OBSERVATIONS, Names, Slot, assign
 
 NESTING = "[/.]"  # "observations/goal" and "observations.goal" are entries of a Dict
@@ -93,7 +94,7 @@ def _gather(
     for slot, names in _with_entries(assign(given, find, known, path), arrays, path):
         parts = [_field(slot[0], name, read(name), path) for name in names]
         fields[slot] = parts[0] if len(parts) == 1 else _side_by_side(slot[0], parts, path)
-    return Recording(str(path), fields, lambda row: f"{path}, row {row} (counting from 0)")
+    return Recording(str(path), fields, partial(counted_row, path))
 
 
 def _with_entries(found: Names, arrays: Sequence[str], path: Path) -> Iterator[tuple[Slot, list]]:

@@ -93,6 +93,11 @@ class Growing:
         return self._array[: self._rows]
 
 
+def counted_row(source: object, row: int) -> str:
+    """Name a row of a file whose format gives it no number."""
+    return f"{source}, row {row} (counting from 0)"
+
+
 def stored_type(role: str, dtype: np.dtype) -> np.dtype:
     """Floats become float32 as in `make_env`, and an observation keeps any other type."""
     if role in ("action", "reward") or (role.endswith("observation") and dtype.kind == "f"):

@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from modularl_td3.errors import InputError, import_extra
-from modularl_td3.replay.logged.recording import Field, Growing, Recording
+from modularl_td3.replay.logged.recording import Field, Growing, Recording, counted_row
 from modularl_td3.replay.logged.roles import Names, Slot, assign, wanted_names
 from modularl_td3.storage.tables import find_columns, numbers, read_parts
 
@@ -59,7 +60,7 @@ def read_parquet(path: Path, given: Names) -> Recording:
         raise InputError(
             f"{path} cannot be read as Parquet ({error}). Use a whole copy of the file."
         ) from error
-    return Recording(str(path), fields, lambda row: f"{path}, row {row} (counting from 0)")
+    return Recording(str(path), fields, partial(counted_row, path))
 
 
 def _assign(path: Path, given: Names, table: pd.DataFrame) -> Names:
@@ -134,6 +135,6 @@ def _column(role: str, part: pd.DataFrame, name: str) -> np.ndarray:
 
 def _uneven(path: object, row: int, name: str) -> InputError:
     return InputError(
-        f"{path}, row {row} (counting from 0): {name!r} is not a flat list of as many numbers as "
+        f"{counted_row(path, row)}: {name!r} is not a flat list of as many numbers as "
         "in the other rows. Correct or remove the row."
     )
