@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from modularl_td3.columns import Columns
-from modularl_td3.replay.steps import DONE, extent, join, nest, require_alike, unnest
+from modularl_td3.replay.steps import DONE, cloned, extent, join, nest, require_alike, unnest
 
 
 class Episodes(NamedTuple):
@@ -54,7 +54,7 @@ class OpenEpisodes:
         return {"held": nest(held), "starts": self._starts - first}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._held = {key: value.clone() for key, value in unnest(state["held"]).items()}
+        self._held = cloned(unnest(state["held"]))
         self._starts = state["starts"].to("cpu", copy=True)
         self._end = extent(self._held)[1] if self._held else 0
 

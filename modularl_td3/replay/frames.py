@@ -14,8 +14,8 @@ from tensordict import TensorDict, TensorDictBase, unravel_key
 from torch import Tensor
 
 from modularl_td3.columns import Columns, Key, flat
-from modularl_td3.replay.refusals import require_room
 from modularl_td3.replay.ring import filled_part
+from modularl_td3.replay.room import require_room
 
 FIRST_SPARE_SHARE = 1 / 32  # of the steps; enough for episodes of 32 steps, and it grows
 

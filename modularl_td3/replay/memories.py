@@ -16,8 +16,9 @@ from modularl_td3.replay.frames import Camera, Frames, frame_bytes, numbered
 from modularl_td3.replay.hindsight import Hindsight
 from modularl_td3.replay.layout import Layout
 from modularl_td3.replay.nstep import NStep
-from modularl_td3.replay.refusals import checked_rows, require_room
+from modularl_td3.replay.refusals import checked_rows
 from modularl_td3.replay.ring import RecentMemory, RingBuffer, row_bytes
+from modularl_td3.replay.room import require_room
 from modularl_td3.replay.schedule import UpdateSchedule
 from modularl_td3.replay.steps import (
     DONE,

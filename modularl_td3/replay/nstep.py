@@ -13,6 +13,7 @@ from modularl_td3.replay.layout import Groups, Layout, load_groups, save_groups
 from modularl_td3.replay.steps import (
     DONE,
     REWARD,
+    cloned,
     columns_of,
     entry,
     extent,
@@ -89,7 +90,7 @@ class NStep:
 
     def drain(self) -> Columns:
         """Do what `flush` does, and return columns: none if no step is waiting."""
-        steps = {key: value.clone() for key, value in self._held.items()}
+        steps = cloned(self._held)
         self._held = {}
         if not steps or not extent(steps)[1]:
             return {}
@@ -110,11 +111,11 @@ class NStep:
         return {key: torch.ones(shape, dtype=torch.long) for key, (_, shape) in shapes.items()}
 
     def state_dict(self) -> dict[str, Any]:
-        held = nest({key: value.clone() for key, value in self._held.items()})
+        held = nest(cloned(self._held))
         return {"held": held, "env_shape": list(self._env_shape), **save_groups(self._groups)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._held = {key: value.clone() for key, value in unnest(state["held"]).items()}
+        self._held = cloned(unnest(state["held"]))
         self._env_shape = tuple(state["env_shape"])
         self._groups = load_groups(state)
 

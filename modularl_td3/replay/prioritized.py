@@ -13,7 +13,7 @@ from torchrl.data import Storage
 from modularl_td3 import checks
 from modularl_td3.errors import InputError
 from modularl_td3.internals.torchrl import sampler_generator
-from modularl_td3.replay.refusals import require_room
+from modularl_td3.replay.room import require_room
 from modularl_td3.replay.sum_tree import SumTree
 
 FLOAT32 = torch.finfo(torch.float32)

@@ -21,7 +21,8 @@ from modularl_td3.columns import Columns, Key
 from modularl_td3.errors import InputError
 from modularl_td3.internals import torchrl as internals
 from modularl_td3.replay.layout import Groups, Layout, load_groups, save_groups
-from modularl_td3.replay.refusals import require_room, require_same_values
+from modularl_td3.replay.refusals import require_same_values
+from modularl_td3.replay.room import require_room
 from modularl_td3.replay.steps import DONE, TRUNCATED, columns_of, nest, time_major, unnest
 
 

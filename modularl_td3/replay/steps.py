@@ -83,3 +83,7 @@ def nest(columns: Columns) -> dict[str, Any]:
 def unnest(nested: dict[str, Any]) -> Columns:
     """Undo `nest`."""
     return flat(TensorDict(nested, batch_size=[]))
+
+
+def cloned(columns: Columns) -> Columns:
+    return {key: value.clone() for key, value in columns.items()}

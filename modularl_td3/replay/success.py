@@ -15,6 +15,7 @@ from modularl_td3.replay.ring import RingBuffer
 from modularl_td3.replay.steps import (
     DONE,
     REWARD,
+    cloned,
     columns_of,
     entry,
     extent,
@@ -144,8 +145,7 @@ class SuccessMemory(RingBuffer):
         self.cut()
 
     def state_dict(self) -> dict[str, Any]:
-        held = nest({key: value.clone() for key, value in self._held.items()})
-        return super().state_dict() | {"window": self.window, "held": held}
+        return super().state_dict() | {"window": self.window, "held": nest(cloned(self._held))}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict["window"] != self.window:
@@ -154,7 +154,7 @@ class SuccessMemory(RingBuffer):
                 f"{self.window}. Build it with the saved window."
             )
         super().load_state_dict(state_dict)
-        self._held = {key: value.clone() for key, value in unnest(state_dict["held"]).items()}
+        self._held = cloned(unnest(state_dict["held"]))
 
     def _no_history(self, steps: Columns) -> Columns:
         """Return filler steps that each end an episode, so that no window takes them."""

@@ -12,6 +12,7 @@ from modularl_td3.replay.steps import (
     DONE,
     TERMINATED,
     TRUNCATED,
+    cloned,
     columns_of,
     extent,
     join,
@@ -45,8 +46,7 @@ class MemoriesWithoutTimeOuts(Memories):
         super().cut(num_envs)
 
     def state_dict(self) -> dict[str, Any]:
-        waiting = {key: value.clone() for key, value in self._waiting.items()}
-        return super().state_dict() | {"waiting": nest(waiting)}
+        return super().state_dict() | {"waiting": nest(cloned(self._waiting))}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)

@@ -126,7 +126,7 @@ def test_transitions_without_their_stacks_are_told_of_the_ways_out():
 
 
 def test_a_buffer_that_cannot_fit_is_refused_before_its_priorities_are_allocated(monkeypatch):
-    monkeypatch.setattr("modularl_td3.replay.refusals._room_in_container", lambda: 2**26)
+    monkeypatch.setattr("modularl_td3.replay.room._room_in_container", lambda: 2**26)
     monkeypatch.delattr("modularl_td3.replay.prioritized.SumTree")
     options = {"capacity": 10**6, "sampler": PrioritizedSampler.lap(10**6)}
     with pytest.raises(InputError, match="A replay buffer of 1,000,000 transitions"):
@@ -134,7 +134,7 @@ def test_a_buffer_that_cannot_fit_is_refused_before_its_priorities_are_allocated
 
 
 def test_frames_that_cannot_fit_are_refused_before_any_is_stored(monkeypatch):
-    monkeypatch.setattr("modularl_td3.replay.refusals._room_in_container", lambda: 2**29)
+    monkeypatch.setattr("modularl_td3.replay.room._room_in_container", lambda: 2**29)
     steps = stream(1, 2, 3, 0, side=84)
     build(steps, by_number=True, capacity=50_000)  # whole stacks would take 2.8 GB
     with pytest.raises(InputError, match=r"frames of 103,076 steps, needs .*0\.7 GiB.*buffer_size"):
