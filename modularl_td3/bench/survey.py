@@ -15,7 +15,7 @@ from modularl_td3.bench.harness import cores, resident_memory
 from modularl_td3.envs import mujoco
 from modularl_td3.envs.arguments import RegisteredTask
 from modularl_td3.envs.gym import registry
-from modularl_td3.envs.make import CLASSIC_TASKS, bind_env, call_env_function, make_env
+from modularl_td3.envs.make import CLASSIC_TASKS, bind_env, call_env_function, close_any, make_env
 from modularl_td3.envs.simulators.adapter import SimulatorEnv
 from modularl_td3.launch.simulators import require_bounded_actions
 from modularl_td3.modules.architecture import Architecture
@@ -121,7 +121,7 @@ def _spec(source: Any) -> gym.envs.registration.EnvSpec:
 def _kind_of_single(env: EnvBase, task: Task) -> str | None:
     if isinstance(getattr(env, "base_env", env), SerialEnv) or "envs" in vars(env):
         made = build_single(task)  # a function may return a SerialEnv or SyncVectorEnv itself
-        made.close(**({"raise_if_closed": False} if isinstance(made, EnvBase) else {}))
+        close_any(made)
         if isinstance(made, gym.Env):
             return "gymnasium"
         return "torchrl" if isinstance(made, EnvBase) and not made.batch_size else None

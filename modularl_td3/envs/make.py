@@ -223,14 +223,14 @@ def _build(
             "single_action_space whose reset returns tensors."
         )
     if backend == ("gymnasium" if isinstance(first, EnvBase) else "batched"):
-        _close(first)
+        close_any(first)
         raise InputError(
             f"backend is {backend!r}, but the env function returns a {type(first).__name__}, "
             "which is used as it is. Leave backend at 'auto'."
         )
     is_single = isinstance(first, gym.Env) or (isinstance(first, EnvBase) and not first.batch_size)
     if is_single and num_envs > MOST_SINGLE_ENVS:
-        _close(first)
+        close_any(first)
         raise InputError(
             f"num_envs is {num_envs:,}, but a process takes at most {MOST_SINGLE_ENVS:,} separate "
             "environments. Use fewer, or a task that steps a whole batch at once."
@@ -242,7 +242,8 @@ def _build(
     return adapt_torchrl_env(first, build, num_envs, device)
 
 
-def _close(env: Any) -> None:
+def close_any(env: Any) -> None:
+    """Close whatever an env function returned."""
     env.close(**({"raise_if_closed": False} if isinstance(env, EnvBase) else {}))
 
 

@@ -50,7 +50,10 @@ class Twins:
 
     def start(self, mask):
         """Start our masked worlds where theirs are; return the errors of all observations."""
-        self.ours.start_from(torch.tensor(mask)[:, None], *self.state())
+        rows = torch.tensor(mask)[:, None]
+        self.ours.sim.place(rows, *self.state())
+        self.ours.run_restart()
+        self.ours.end_restart(rows)
         observation = self.ours.restart(torch.zeros(len(mask), 1, dtype=torch.bool))
         return errors(observation["observation"], [env._get_obs() for env in self.theirs])
 

@@ -5,19 +5,16 @@ row is reset through `options={"reset_mask": ...}`, so NEXT_STEP never takes its
 An env that declares no mode is taken for SAME_STEP, the only one in which a mistake shows.
 """
 
-import warnings
-from functools import partial
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 import torch
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
-from gymnasium.wrappers.vector import NormalizeObservation
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from modularl_td3.columns import Key
 from modularl_td3.envs.casts import checked_leaf, checked_signal
 from modularl_td3.envs.gym.adapter import GymnasiumAdapter, cannot_draw, returned
+from modularl_td3.envs.gym.masked_resets import allow_masked_resets
 from modularl_td3.envs.gym.members import CheckedMember, overwritten, try_member
 from modularl_td3.envs.gym.single import GymnasiumEnvs
 from modularl_td3.envs.info import FINAL_KEYS, columns_of, success_in
@@ -28,7 +25,7 @@ Arrays = dict[Key, np.ndarray]
 
 
 def adapt_vector_env(env: VectorEnv, device: torch.device | str = "cpu") -> GymnasiumAdapter:
-    env = _allow_masked_resets(env)
+    env = allow_masked_resets(env)
     if type(env) is SyncVectorEnv:  # only a loop: stepping its members is quicker, and savable
         return GymnasiumEnvs(env.envs, device)
     try:
@@ -196,33 +193,3 @@ def _row_of(finals: Any, row: int) -> Any:
     if isinstance(finals, dict):
         return {name: _row_of(part, row) for name, part in finals.items()}
     return None if finals is None else finals[row]
-
-
-def _allow_masked_resets(env: Any) -> VectorEnv:
-    """Fix the two parts of Gymnasium itself that cannot reset single rows."""
-    if isinstance(env, VectorWrapper):
-        env.env = _allow_masked_resets(env.env)
-        if isinstance(env, NormalizeObservation):
-            env.reset = partial(_reset_normalised, env)  # type: ignore[method-assign]
-    elif type(env).__module__.startswith("gymnasium.envs.") and env.spec is not None:
-        warnings.warn(
-            f"{type(env).__name__} cannot reset single rows, so a SyncVectorEnv stands in for it.",
-            stacklevel=1,
-        )
-        options = {**env.spec.kwargs, "num_envs": env.num_envs, "vectorization_mode": "sync"}
-        env.close()
-        return gym.make_vec(env.spec.id, **options)
-    return env
-
-
-def _reset_normalised(
-    env: NormalizeObservation, *, seed: int | None = None, options: dict | None = None
-) -> tuple[Any, dict]:
-    """Freeze the statistics in a masked reset, which repeats the other rows' observations."""
-    masked = "reset_mask" in (options or {})
-    observations, info = env.env.reset(seed=seed, options=options)
-    updating = env.update_running_mean
-    env.update_running_mean = updating and not masked
-    observations = env.observations(observations)
-    env.update_running_mean = updating
-    return observations, info

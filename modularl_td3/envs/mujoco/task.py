@@ -118,12 +118,6 @@ class MujocoTask(StagedEnv):
         self._observation.copy_(observation)
         return {"observation": observation}
 
-    def start_from(self, mask: Tensor, qpos: Tensor, qvel: Tensor) -> None:
-        """Begin new episodes from the given states in the rows of `mask` ([N, 1], bool)."""
-        self.sim.place(mask, qpos, qvel)
-        self.run_restart()
-        self.end_restart(mask)
-
     def check_health(self) -> None:
         """Raise `RunError` if a world ever overflowed or diverged. Only `restore` clears that."""
         raise_on_faults(self.sim.faults, type(self).__name__)

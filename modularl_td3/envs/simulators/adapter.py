@@ -11,7 +11,7 @@ from torch import Tensor
 from modularl_td3.envs.base import BatchedEnv, Observation, Outcome
 from modularl_td3.envs.casts import TensorCasts
 from modularl_td3.envs.info import FINAL_KEYS, InfoMeans, columns_of, success_in
-from modularl_td3.envs.simulators.contracts import attribute, read_contract
+from modularl_td3.envs.simulators.contracts import attribute, read_contract, unwrapped
 from modularl_td3.envs.simulators.spaces import (
     action_space_of,
     actor_groups,
@@ -29,7 +29,7 @@ def adapt_simulator(candidate: Any, device: torch.device, **options: Any) -> "Si
     """Return None for anything else. Only a reset tells a simulator from its NumPy wrapper."""
     if any(attribute(candidate, n) is None for n in ("num_envs", "device", "single_action_space")):
         return None
-    if id(_core(candidate)) in _in_use:
+    if id(unwrapped(candidate)) in _in_use:
         raise InputError(
             "the env function returned a simulator that is still in use, whose episodes a second "
             "user would break. Build a new one per call, or set eval_every to 0."
@@ -77,7 +77,7 @@ class SimulatorEnv(BatchedEnv):
         )
         self.simulator, self.contract = simulator, read_contract(simulator)
         self.actor_keys = actor_groups(list(getattr(space, "spaces", ())))
-        self.marks_time_outs = self._drops = drop_time_outs
+        self.marks_time_outs = drop_time_outs
         self._home = torch.empty(0, device=attribute(simulator, "device")).device
         if self._home.type != "cpu" and self._home != device:
             raise InputError(
@@ -102,7 +102,7 @@ class SimulatorEnv(BatchedEnv):
         self.info_means = InfoMeans()
         self._successes: Any = torch.nan
         self.is_closed = False
-        _in_use[id(_core(simulator))] = self
+        _in_use[id(unwrapped(simulator))] = self
 
     def advance(self, action: Tensor) -> Outcome:
         step = self.simulator.step(action.to(self._home, copy=True))
@@ -148,7 +148,7 @@ class SimulatorEnv(BatchedEnv):
     def close(self, *, raise_if_closed: bool = True) -> None:
         if not self.is_closed:
             self.is_closed = True
-            del _in_use[id(_core(self.simulator))]
+            del _in_use[id(unwrapped(self.simulator))]
             self.simulator.close()
 
     def _reset(self, tensordict: TensorDictBase | None = None, **options: Any) -> TensorDictBase:
@@ -218,8 +218,8 @@ class SimulatorEnv(BatchedEnv):
                     f"the simulator's {source} has {describe(value)} for {leaf.key!r}, but its "
                     f"first reset gave {spec.dtype} of shape {list(shape)}. Make the two agree."
                 )
-            entries[leaf.key] = value.detach().to(self.device, spec.dtype, copy=True)
-            entries[leaf.key] = entries[leaf.key].reshape(spec.shape)
+            value = value.detach().to(self.device, spec.dtype, copy=True)
+            entries[leaf.key] = value.reshape(spec.shape)
         return entries
 
     def _column(self, name: str, value: Any) -> Tensor:
@@ -247,7 +247,3 @@ def _where(rows: Tensor, chosen: Mapping[Any, Any], others: Observation) -> Obse
 
 def _first(returned: Any) -> Any:
     return returned[0] if isinstance(returned, tuple) else returned
-
-
-def _core(simulator: Any) -> Any:
-    return getattr(simulator, "unwrapped", simulator)

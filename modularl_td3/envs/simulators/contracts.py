@@ -34,6 +34,10 @@ def attribute(simulator: Any, name: str) -> Any:
     return next((value for value in values if value is not None), None)
 
 
+def unwrapped(simulator: Any) -> Any:
+    return getattr(simulator, "unwrapped", simulator)
+
+
 def _resets_of(simulator: Any, cfg: Any) -> Contract:
     if hasattr(attribute(simulator, "sim"), "clear_instance"):  # Isaac Lab's SimulationContext
         return Contract(
@@ -66,7 +70,7 @@ def _resets_of(simulator: Any, cfg: Any) -> Contract:
 
 def _wrapped(simulator: Any) -> bool | None:
     """Gymnasium's wrappers add no final observation. A user's may, which time will tell."""
-    core = getattr(simulator, "unwrapped", simulator)
+    core = unwrapped(simulator)
     homes = [type(layer).__module__ for layer in _layers(simulator) if layer is not core]
     return False if all(home.startswith("gymnasium.") for home in homes) else None
 
@@ -76,4 +80,4 @@ def _layers(simulator: Any) -> Iterator[Any]:
     while layer is not None:
         yield layer
         layer = getattr(layer, "__dict__", {}).get("env")
-    yield getattr(simulator, "unwrapped", simulator)
+    yield unwrapped(simulator)
