@@ -1,7 +1,5 @@
 """What an env returns, against what it declares."""
 
-import warnings
-from dataclasses import replace
 from functools import partial
 
 import gymnasium as gym
@@ -9,43 +7,22 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces, wrappers
-from gymnasium.envs.registration import WrapperSpec
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
-from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
-from torchrl.data import Bounded, Composite, Unbounded
-from torchrl.envs import EnvBase, GymWrapper, ParallelEnv, TransformedEnv, VecNormV2
+from torchrl.data import Unbounded
 
 from modularl_td3 import DeviceCollector, InputError, make_env, train
-from modularl_td3.envs.arguments import RegisteredTask
 from modularl_td3.envs.casts import checked_leaf
-from modularl_td3.envs.gym.pitfalls import warn_of_statistics
-from modularl_td3.envs.gym.single import GymnasiumEnvs
-from modularl_td3.envs.originals import ORIGINALS, differences
 from modularl_td3.leaves import leaves
 from modularl_td3.storage.metrics_file import read_metrics
 from tests.envs.simulators import Masked
-from tests.envs.test_final_observations import SelfResetting
-from tests.envs.toys import Counter, Slider
+from tests.envs.toys import BATCHINGS, Counter, Plain, Slider, rows_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
 BYTES = spaces.Box(0, 255, (2,), np.uint8)
-forked = partial(AsyncVectorEnv, context="fork")
-
-
-def rows_of(source, steps=4, **options):
-    env = make_env(source, **options)
-    try:
-        policy = lambda row: row.set("action", env.action_spec.zero())  # noqa: E731
-        return DeviceCollector(
-            env, policy, frames_per_batch=steps * env.numel(), compile=False
-        ).next()
-    finally:
-        env.close(raise_if_closed=False)
 
 
 class Returning(gym.Env):
@@ -61,13 +38,6 @@ class Returning(gym.Env):
 
     def step(self, action):
         return self.returned
-
-
-BATCHINGS = {
-    "single": lambda make: make(),
-    "wrapped": lambda make: VectorWrapper(SyncVectorEnv([make] * 2)),
-    "async": lambda make: forked([make] * 2),
-}
 
 
 @pytest.mark.parametrize("batching", BATCHINGS)
@@ -205,33 +175,6 @@ def test_a_simulators_flag_must_be_one():
         make_env(Vague, action_limit=1).rollout(2)
 
 
-class Plain(EnvBase):
-    """Episodes of 3 steps with a reward of 1, and TorchRL's default done spec."""
-
-    def __init__(self, dtype=torch.float32, value=1.0, batch_size=()):
-        super().__init__(batch_size=batch_size)
-        shape = (*batch_size, 1)
-        self.observation_spec = Composite(
-            observation=Unbounded(shape, dtype=dtype), shape=batch_size
-        )
-        self.action_spec, self.reward_spec = Bounded(-1, 1, shape), Unbounded(shape)
-        self.value = torch.full(shape, value)
-
-    def _reset(self, tensordict):
-        self.count = 0
-        return TensorDict(observation=0 * self.value, batch_size=self.batch_size)
-
-    def _step(self, tensordict):
-        self.count += 1
-        done, reward = torch.full(self.value.shape, self.count == 3), torch.ones_like(self.value)
-        return TensorDict(
-            observation=self.value.clone(), reward=reward, done=done, batch_size=self.batch_size
-        )
-
-    def _set_seed(self, seed):
-        pass
-
-
 @pytest.mark.parametrize("batch_size", [(), (2,)])
 def test_a_torchrl_env_is_held_to_its_specs(batch_size):
     seen = rows_of(partial(Plain, torch.uint8, 7.0, batch_size))["next", "observation"]
@@ -262,126 +205,3 @@ def test_several_rewards_a_step_are_named(tmp_path):
 
     with pytest.raises(InputError, match="one 'reward' for each step"):
         train(TwoRewards, out=tmp_path, compile=False, steps=2, warmup_steps=1, buffer_size=9)
-
-
-def normalised(**options):
-    return TransformedEnv(Plain(), VecNormV2(["observation"], **options))
-
-
-def frozen():
-    env = wrappers.NormalizeObservation(Counter())
-    env.update_running_mean = False
-    return env
-
-
-@pytest.mark.parametrize(
-    ("source", "name"),
-    [
-        (normalised, "VecNormV2"),
-        (lambda: TransformedEnv(Plain(batch_size=[2]), VecNormV2(["reward"])), "VecNormV2"),
-        (lambda: ParallelEnv(1, normalised, mp_start_method="fork"), "VecNormV2"),
-        (lambda: GymWrapper(wrappers.NormalizeReward(Counter())), "NormalizeReward"),
-        *(
-            (partial(batched, lambda: wrappers.NormalizeReward(Counter())), "NormalizeReward")
-            for batched in BATCHINGS.values()
-        ),
-        *((source, None) for source in (frozen, Plain, Slider, Counter)),
-    ],
-)
-def test_statistics_that_evaluation_would_lack_are_warned_of(source, name):
-    env = make_env(source)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        warn_of_statistics(env)
-    env.close(raise_if_closed=False)
-    found = [str(one.message).split()[3] for one in caught if "statistics" in str(one.message)]
-    assert found == ([name] if name else [])
-
-
-def test_a_run_gives_that_warning(tmp_path):
-    with pytest.warns(UserWarning, match="statistics of VecNormV2 are not saved"):
-        train(normalised, out=tmp_path, compile=False, steps=3, warmup_steps=2, eval_every=0)
-
-
-def test_an_async_env_that_would_invent_a_step_is_refused():
-    three = [partial(Counter, 3)] * 2
-    with pytest.raises(InputError, match=r"false step.*AutoresetMode\.DISABLED"):
-        make_env(lambda: forked(three, shared_memory=False))
-    rows = rows_of(lambda: forked(three, False, autoreset_mode=AutoresetMode.DISABLED), steps=7)
-    assert rows["next", "reward"].eq(1).all()
-    assert rows["next", "observation"][0].flatten().tolist() == [1, 2, 3, 1, 2, 3, 1]
-
-
-@pytest.mark.parametrize("shared", [False, True])
-def test_an_array_that_the_workers_reset_overwrites_is_named(shared):
-    same_step = partial(forked, shared_memory=shared, autoreset_mode=AutoresetMode.SAME_STEP)
-    with pytest.raises(InputError, match="the final observation is lost"):
-        rows_of(lambda: same_step([partial(Counter, 3)] * 2))
-
-    def round_trip():  # ends where it began, in earnest
-        return wrappers.TransformObservation(Counter(3), lambda count: count % 3, None)
-
-    rows = rows_of(lambda: same_step([round_trip] * 2))
-    assert rows["next", "observation"][0].flatten().tolist() == [1, 2, 0, 1]
-
-
-def test_a_final_observation_that_is_the_next_first_one_is_named():
-    class Aliasing(SelfResetting):
-        def step(self, actions):
-            observation, *signals, _ = super().step(actions)
-            return observation, *signals, {"final_obs": observation}
-
-    with pytest.raises(InputError, match="the final observation is lost"):
-        rows_of(lambda: Aliasing(AutoresetMode.SAME_STEP, "final_obs"))
-
-
-def test_an_observation_that_never_changes_may_be_its_own_final_one():
-    class Bandit(SelfResetting):
-        def step(self, actions):
-            return self.count, np.ones(2), [True] * 2, [False] * 2, {"final_obs": self.count}
-
-    assert rows_of(lambda: Bandit(None, None))["next", "terminated"].all()
-
-
-def test_a_final_observation_counts_whatever_mode_is_declared():
-    rows = rows_of(lambda: SelfResetting(AutoresetMode.NEXT_STEP, "final_obs"))
-    assert rows["next", "observation"][0].flatten().tolist() == [1, 2, 3, 1]
-
-
-@pytest.fixture
-def register(monkeypatch):
-    def register(**changes):
-        spec = replace(gym.spec("MountainCarContinuous-v0"), **changes)
-        monkeypatch.setitem(gym.registry, spec.id, spec)
-        return spec.id
-
-    return register
-
-
-@pytest.mark.parametrize("backend", ["batched", "gymnasium"])
-def test_a_registered_limit_holds(register, backend):
-    truncated = rows_of(register(max_episode_steps=7), 15, backend=backend)["next", "truncated"]
-    assert (truncated.flatten().nonzero().flatten() + 1).tolist() == [7, 14]
-
-
-@pytest.mark.parametrize(
-    ("changes", "named"),
-    [
-        ({"kwargs": {"goal_velocity": 1}}, "goal_velocity"),
-        ({"entry_point": Counter}, "the entry point"),
-        ({"max_episode_steps": None}, "the lack of a time limit"),
-        (
-            {"additional_wrappers": (WrapperSpec("Clip", "gymnasium.wrappers:ClipAction", {}),)},
-            "Clip",
-        ),
-    ],
-)
-def test_any_other_registration_runs_on_gymnasium(register, changes, named):
-    name = register(**changes)
-    assert type(make_env(name)) is GymnasiumEnvs
-    with pytest.raises(InputError, match=f"cannot take {named} from its registration"):
-        make_env(name, backend="batched")
-
-
-@pytest.mark.parametrize("name", ORIGINALS)
-def test_the_usual_registrations_are_the_originals(name):
-    assert not differences(RegisteredTask(gym.spec(name), {}))

@@ -7,7 +7,7 @@ import torch
 from scipy.stats import ks_2samp
 
 from modularl_td3.envs.make import CLASSIC_TASKS, make_env
-from tests.envs.toys import random_actions
+from tests.envs.toys import random_actions, started
 
 # Our names for the entries of Gymnasium's state, and a box that reaches past every limit.
 PENDULUM = {"angle": (-np.pi, np.pi), "speed": (-8, 8)}
@@ -19,12 +19,6 @@ STATES = {
     "Pendulum-v1": PENDULUM,
     "PendulumNoVel-v1": PENDULUM,
 }
-
-
-def started(env_id, num_envs):
-    env = make_env(env_id, num_envs=num_envs, backend="batched", seed=0)
-    env.reset()
-    return env
 
 
 def state_of(env, env_id):
@@ -42,7 +36,7 @@ def assert_same_step(ours, action, their_steps):
 
 @pytest.mark.parametrize("env_id", CLASSIC_TASKS)
 def test_one_step_matches_all_over_the_state_space(env_id):
-    ours, theirs = started(env_id, 1000), gym.make(env_id)
+    ours, theirs = started(env_id, num_envs=1000), gym.make(env_id)
     for name, (low, high) in STATES[env_id].items():
         ours.state.get_buffer(name).uniform_(low, high)
     (action,) = random_actions(ours, 1)
@@ -59,7 +53,7 @@ def test_one_step_matches_all_over_the_state_space(env_id):
 
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "MountainCarContinuous-v0", "Pendulum-v1"])
 def test_an_episode_matches_to_its_last_step(env_id):
-    ours, theirs = started(env_id, 1), gym.make(env_id)
+    ours, theirs = started(env_id, num_envs=1), gym.make(env_id)
     theirs.reset(seed=0)
     ended = False
     while not ended:
@@ -80,7 +74,7 @@ def test_resets_have_gymnasiums_distribution(env_id):
     for _ in range(2000):
         theirs.reset()
         expected.append(theirs.state)
-    drawn = state_of(started(env_id, 2000), env_id)
+    drawn = state_of(started(env_id, num_envs=2000), env_id)
     assert ks_2samp(drawn, expected, method="asymp").statistic.max() < 0.06
     spread = np.ptp(expected, axis=0).min(initial=1, where=np.ptp(expected, axis=0) > 0)
     for end in (np.min, np.max):

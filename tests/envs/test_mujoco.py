@@ -16,16 +16,10 @@ from modularl_td3.envs.make import make_env
 from modularl_td3.envs.mujoco import TASKS, make_task
 from modularl_td3.errors import InputError, RunError
 from modularl_td3.storage.tensor_file import read_tree, write_tree
-from tests.envs.toys import no_host_syncs, play, rows
+from tests.envs.toys import no_host_syncs, play, rows, started
 
 pytest.importorskip("mujoco_warp")
 pytestmark = pytest.mark.warp
-
-
-def started(env_id, num_envs=3, seed=0, device="cpu"):
-    env = make_env(env_id, num_envs=num_envs, device=device, backend="batched", seed=seed)
-    env.reset()
-    return env
 
 
 def random_actions(env, steps):

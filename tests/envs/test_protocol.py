@@ -11,7 +11,7 @@ from torchrl.envs import check_env_specs
 from modularl_td3.envs.make import CLASSIC_TASKS, make_env
 from modularl_td3.errors import InputError
 from modularl_td3.storage.tensor_file import read_tree, write_tree
-from tests.envs.toys import Counter, play, random_actions, rows
+from tests.envs.toys import Counter, play, random_actions, rows, started
 
 BOTH = [("Pendulum-v1", "batched"), ("Pendulum-v1", "gymnasium")]
 CLASSIC = [(env_id, backend) for env_id in CLASSIC_TASKS for backend in ("batched", "gymnasium")]
@@ -24,12 +24,6 @@ MUJOCO = [
         *("InvertedDoublePendulum", "Pusher", "Reacher", "Swimmer", "Walker2d"),
     )
 ]
-
-
-def started(env_id, backend="auto", *, seed=0, num_envs=3):
-    env = make_env(env_id, num_envs=num_envs, backend=backend, seed=seed)
-    env.reset()
-    return env
 
 
 @pytest.mark.parametrize(("env_id", "backend"), CLASSIC)
@@ -132,7 +126,7 @@ def test_a_snapshot_of_another_env_is_refused(env_id, backend, other_id, other_b
     ],
 )
 def test_unknown_state_is_never_passed_off_as_saved(source):
-    env = started(source)
+    env = started(source, "auto")
     assert env.snapshot() is None
     with pytest.raises(InputError, match="Reset it instead"):
         env.restore(started("Pendulum-v1", "gymnasium").snapshot())

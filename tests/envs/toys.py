@@ -1,15 +1,28 @@
 """Small environments whose right transitions are obvious, and ways to drive any batched env."""
 
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium.spaces import Box
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
+from tensordict import TensorDict
+from torchrl.data import Bounded, Composite, Unbounded
+from torchrl.envs import EnvBase
 
+from modularl_td3.collectors.device import DeviceCollector
 from modularl_td3.envs.make import make_env
 from modularl_td3.envs.tensor_env import TensorEnv
+
+forked = partial(AsyncVectorEnv, context="fork")
+BATCHINGS = {
+    "single": lambda make: make(),
+    "wrapped": lambda make: VectorWrapper(SyncVectorEnv([make] * 2)),
+    "async": lambda make: forked([make] * 2),
+}
 
 
 class Counter(gym.Env):
@@ -52,6 +65,39 @@ class Slider(TensorEnv):
         return state["position"]
 
 
+class Plain(EnvBase):
+    """Episodes of 3 steps with a reward of 1, and TorchRL's default done spec."""
+
+    def __init__(self, dtype=torch.float32, value=1.0, batch_size=()):
+        super().__init__(batch_size=batch_size)
+        shape = (*batch_size, 1)
+        self.observation_spec = Composite(
+            observation=Unbounded(shape, dtype=dtype), shape=batch_size
+        )
+        self.action_spec, self.reward_spec = Bounded(-1, 1, shape), Unbounded(shape)
+        self.value = torch.full(shape, value)
+
+    def _reset(self, tensordict):
+        self.count = 0
+        return TensorDict(observation=0 * self.value, batch_size=self.batch_size)
+
+    def _step(self, tensordict):
+        self.count += 1
+        done, reward = torch.full(self.value.shape, self.count == 3), torch.ones_like(self.value)
+        return TensorDict(
+            observation=self.value.clone(), reward=reward, done=done, batch_size=self.batch_size
+        )
+
+    def _set_seed(self, seed):
+        pass
+
+
+def started(source, backend="batched", *, num_envs=3, seed=0, device="cpu"):
+    env = make_env(source, num_envs=num_envs, device=device, backend=backend, seed=seed)
+    env.reset()
+    return env
+
+
 def meta_env(env_id, num_envs):
     with mock.patch("torch.allclose", return_value=False):  # TorchRL's Bounded reads its bounds
         return make_env(env_id, num_envs=num_envs, device="meta")
@@ -72,6 +118,17 @@ def rows(*flags):
 
 def random_actions(env, steps):
     return env.action_spec.rand((steps,))
+
+
+def rows_of(source, steps=4, **options):
+    env = make_env(source, **options)
+    try:
+        policy = lambda row: row.set("action", env.action_spec.zero())  # noqa: E731
+        return DeviceCollector(
+            env, policy, frames_per_batch=steps * env.numel(), compile=False
+        ).next()
+    finally:
+        env.close(raise_if_closed=False)
 
 
 def play(env, actions):
