@@ -13,37 +13,17 @@ from modularl_td3.recipes.base import Recipe
 if TYPE_CHECKING:
     from modularl_td3.recipes.spaces import Spaces
 
-LIMITS = {
-    "num_envs": 2**20,
-    "workers": 1024,
-    "batch_size": 2**22,
-    "frames_per_batch": 2**24,
-    "eval_episodes": 100_000,
-    "history": 4096,
-    "history_layers": 100,
-    "history_size": 2**14,
-    "num_critics": 1000,
-    "atoms": 10_000,
-    "n_steps": 1000,
-    "epochs": 10_000,
-    "updates_per_step": 10_000,
-    "recent_updates_per_step": 10_000,
-    "success_updates_per_step": 10_000,
-}
-WIDEST_LAYER, MOST_LAYERS = 2**16, 1000
+MOST_LAYERS = 1000
 MOST_PRIORITIES = 2**27
 FLOAT_BYTES = 4
 COPIES_OF_A_WEIGHT = 4  # itself, its gradient and Adam's two moments
 
 
 def require_within_limits(recipe: Recipe) -> None:
+    """Check the limits that a setting's own `most` cannot express."""
     values = vars(recipe)
-    for name, limit in LIMITS.items():
-        if isinstance(values.get(name), int | float):
-            _require_at_most(name, values[name], limit)
     for name in "hidden_sizes", "critic_hidden_sizes":
         if widths := values.get(name):
-            _require_at_most(f"A width in {name}", max(widths), WIDEST_LAYER)
             _require_at_most(f"The number of layers in {name}", len(widths), MOST_LAYERS)
     if values.get("replay", "uniform") != "uniform" and values.get("buffer_size"):
         _require_at_most("With priorities, buffer_size", values["buffer_size"], MOST_PRIORITIES)

@@ -32,7 +32,10 @@ class ActorCriticRecipe(td3.OffPolicyRecipe, section="Actor and critics"):
         None, "learning rate of the critics; if unset, lr", splits="lr"
     )
     critic_hidden_sizes: tuple[int, ...] | None = td3.setting(
-        None, "widths of the critics' hidden layers; if unset, hidden_sizes", positive=True
+        None,
+        "widths of the critics' hidden layers; if unset, hidden_sizes",
+        positive=True,
+        most=2**16,
     )
     actor_max_grad_norm: float = td3.setting(
         0.0, "clip the actor's gradient to this norm; 0 for no clipping"

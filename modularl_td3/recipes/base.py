@@ -80,7 +80,7 @@ class Recipe(RunSettings, section="Networks and learning"):
         (0.9, 0.999), "decay rates of Adam's first and second moments", below=1
     )
     adam_eps: float = setting(1e-8, "epsilon in Adam's denominator", positive=True)
-    batch_size: int = setting(256, "transitions in each update", positive=True)
+    batch_size: int = setting(256, "transitions in each update", positive=True, most=2**22)
     anchor_updates: int = setting(
         10_000,
         "a penalty holds an inherited actor near the policy it began as, and the allowed distance "
@@ -106,7 +106,7 @@ class Recipe(RunSettings, section="Networks and learning"):
         None, "entries of a Dict observation that the critics see; if unset, all"
     )
     hidden_sizes: tuple[int, ...] = setting(
-        (256, 256), "widths of the hidden layers", positive=True
+        (256, 256), "widths of the hidden layers", positive=True, most=2**16
     )
     activation: str = setting(
         "relu", "activation function of the hidden layers", choices=ACTIVATIONS
@@ -122,9 +122,14 @@ class Recipe(RunSettings, section="Networks and learning"):
         0,
         "number of latest observations that the networks read through a transformer; 0 reads only "
         "the current one",
+        most=4096,
     )
     history_layers: int = setting(
-        1, "layers of the transformer that reads the history", positive=True, needs=("history",)
+        1,
+        "layers of the transformer that reads the history",
+        positive=True,
+        most=100,
+        needs=("history",),
     )
     history_heads: int = setting(
         4,
@@ -133,7 +138,11 @@ class Recipe(RunSettings, section="Networks and learning"):
         needs=("history",),
     )
     history_size: int = setting(
-        64, "width of the transformer that reads the history", positive=True, needs=("history",)
+        64,
+        "width of the transformer that reads the history",
+        positive=True,
+        most=2**14,
+        needs=("history",),
     )
     flat_images: bool = setting(
         False, "flatten images like any other observation, in place of a convolutional encoder"

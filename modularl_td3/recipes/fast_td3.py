@@ -27,7 +27,7 @@ class FastTD3Recipe(td3.TD3Recipe, section="Categorical critics"):
     """The recipe `fast-td3`: categorical critics, many envs and large batches, sized for a GPU."""
 
     atoms: int = td3.setting(
-        101, "number of evenly spaced returns in a critic's distribution", least=2
+        101, "number of evenly spaced returns in a critic's distribution", least=2, most=10_000
     )
     v_min: float = td3.setting(
         -250.0, "lowest return that a critic can represent; lower ones are clipped", least=-math.inf
@@ -62,10 +62,13 @@ class FastTD3Recipe(td3.TD3Recipe, section="Categorical critics"):
         None, "steps collected before learning starts; if unset, 10 an env"
     )
     updates_per_step: float | None = td3.setting(
-        None, "critic updates for each collected transition; if unset, 2 / num_envs"
+        None, "critic updates for each collected transition; if unset, 2 / num_envs", most=10_000
     )
     critic_hidden_sizes: tuple[int, ...] | None = td3.setting(
-        None, "widths of the critics' hidden layers; if unset, twice hidden_sizes", positive=True
+        None,
+        "widths of the critics' hidden layers; if unset, twice hidden_sizes",
+        positive=True,
+        most=2**16,
     )
     bf16: bool | None = td3.setting(
         None, "run the networks in bfloat16 during updates; if unset, on for Ampere or newer GPUs"

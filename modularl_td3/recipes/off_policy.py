@@ -51,13 +51,16 @@ class OffPolicyRecipe(LoggedDataRecipe, section="Replay"):
         10_000, "steps collected before learning starts, with random actions or those of init_from"
     )
     updates_per_step: float | None = setting(
-        1.0, "critic updates for each collected transition; may be a fraction"
+        1.0, "critic updates for each collected transition; may be a fraction", most=10_000
     )
     update_every: int = setting(
         1, "steps between bursts of updates; their total stays the same", positive=True
     )
     n_steps: int = setting(
-        1, "rewards that a target sums before it bootstraps; 1 for one-step targets", positive=True
+        1,
+        "rewards that a target sums before it bootstraps; 1 for one-step targets",
+        positive=True,
+        most=1000,
     )
     drop_time_outs: bool = setting(
         False,
@@ -101,6 +104,7 @@ class OffPolicyRecipe(LoggedDataRecipe, section="Replay"):
         0.0,
         "extra updates for each collected transition, from the recent buffer, which holds the "
         "newest ones; 0 for none",
+        most=10_000,
     )
     recent_share: float = setting(
         0.01,
@@ -113,6 +117,7 @@ class OffPolicyRecipe(LoggedDataRecipe, section="Replay"):
         0.0,
         "extra updates for each collected transition, from the success buffer, which holds those "
         "that led to a success; 0 for none",
+        most=10_000,
     )
     success_size: int = setting(
         10_000,

@@ -40,7 +40,7 @@ class PPORecipe(td3.Recipe, section="PPO"):
     )
     entropy_weight: float = td3.setting(0.01, "weight of the entropy bonus; 0 for none")
     epochs: int = td3.setting(
-        10, "passes over each collected batch of frames_per_batch steps", positive=True
+        10, "passes over each collected batch of frames_per_batch steps", positive=True, most=10_000
     )
 
     frames_per_batch: int | None = 2048

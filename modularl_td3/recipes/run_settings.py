@@ -50,6 +50,7 @@ class RunSettings(Settings, section="Run"):
         "number of parallel environments, over all workers; if unset, one for each worker, or else "
         "one",
         positive=True,
+        most=2**20,
     )
     device: str = setting("cpu", "where to train: cpu, cuda or cuda:N")
     backend: str = setting(
@@ -73,6 +74,7 @@ class RunSettings(Settings, section="Run"):
         None,
         "number of processes that collect; 0 collects in the training process; if unset, 0, or 2 "
         "with ray_address",
+        most=1024,
     )
     ray_address: str | None = setting(
         None, "run the workers on Ray: a cluster's HOST:PORT, or local to start one"
@@ -82,6 +84,7 @@ class RunSettings(Settings, section="Run"):
         "steps collected before each round of updates, rounded up to a multiple of num_envs; if "
         "unset, 50",
         positive=True,
+        most=2**24,
     )
     log_every: int | None = setting(
         None,
@@ -92,7 +95,7 @@ class RunSettings(Settings, section="Run"):
         None,
         "steps between evaluations; 0 for none; if unset, 5,000 times ceil(num_envs / 50)",
     )
-    eval_episodes: int = setting(10, "episodes in an evaluation", positive=True)
+    eval_episodes: int = setting(10, "episodes in an evaluation", positive=True, most=100_000)
     checkpoint_every: int | None = setting(
         None,
         "steps between checkpoints; 0 saves only at the start and the end; if unset, 50,000 times "

@@ -23,7 +23,10 @@ class TD3Recipe(td3.ActorCriticRecipe, section="TD3"):
     """
 
     num_critics: int = td3.setting(
-        2, "number of critics; TD3's target takes the lowest of their values", positive=True
+        2,
+        "number of critics; TD3's target takes the lowest of their values",
+        positive=True,
+        most=1000,
     )
     policy_delay: int = td3.setting(2, "critic updates for each update of the actor", positive=True)
     policy_noise: float = td3.setting(

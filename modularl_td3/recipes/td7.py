@@ -47,6 +47,7 @@ class TD7Recipe(td3.TD3Recipe, section="TD7"):
         "steps collected before each round of updates, rounded up to a multiple of num_envs; "
         "if unset, num_envs, or 50 with judged_episodes 0",
         positive=True,
+        most=2**24,
     )
 
     actor = "modularl_td3:make_td7_actor"  # type: ignore[assignment]

@@ -6,10 +6,12 @@ import sys
 import pytest
 import torch
 
-from modularl_td3 import InputError, load_policy, resume, train
+from modularl_td3 import InputError, TD3Recipe, load_policy, resume, train
 from modularl_td3.cli import main
-from modularl_td3.launch.limits import LIMITS
+from modularl_td3.launch.resolve import resolve
 from modularl_td3.policies.policy_file import read_policy
+from modularl_td3.recipes.catalog import RECIPES
+from modularl_td3.settings.declaration import settings_of
 from modularl_td3.training.checkpoints import Checkpoints
 from tests.recipes.runs import ROOT, TINY_REPLAY, Walk, assert_same_run
 
@@ -150,28 +152,28 @@ def test_resume_refuses_another_env(run_tiny):
 
 
 @pytest.mark.parametrize(
-    "flags",
+    ("flags", "limit"),
     [
-        "--hidden-sizes 1e6 1e6",
-        "--critic-hidden-sizes 1e6 1e6",
-        "--num-envs 1e8",
-        "--batch-size 1e9",
-        "--frames-per-batch 1e9",
-        "--eval-episodes 1e9",
-        "--atoms 1e7 --recipe fast-td3",
-        "--num-critics 1e6",
-        "--n-steps 1e6",
-        "--updates-per-step 1e12",
-        "--buffer-size 1e9 --replay prioritized",
-        "--history 1e6",
+        ("--hidden-sizes 1e6 1e6", "65,536"),
+        ("--critic-hidden-sizes 1e6 1e6", "65,536"),
+        ("--num-envs 1e8", "1,048,576"),
+        ("--batch-size 1e9", "4,194,304"),
+        ("--frames-per-batch 1e9", "16,777,216"),
+        ("--eval-episodes 1e9", "100,000"),
+        ("--atoms 1e7 --recipe fast-td3", "10,000"),
+        ("--num-critics 1e6", "1,000"),
+        ("--n-steps 1e6", "1,000"),
+        ("--updates-per-step 1e12", "10,000"),
+        ("--buffer-size 1e9 --replay prioritized", "134,217,728"),
+        ("--history 1e6", "4,096"),
     ],
 )
-def test_an_absurd_size_is_refused_before_anything_is_built(flags, capsys, monkeypatch):
+def test_an_absurd_size_is_refused_before_anything_is_built(flags, limit, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "modularl_td3.launch.runs", None)
     assert main(["train", "Pendulum-v1", *flags.split()]) == 2
     error = capsys.readouterr().err
     assert flags.split()[0][2:].replace("-", "_") in error
-    assert "may be at most" in error
+    assert f"at most {limit}" in error
 
 
 @pytest.mark.parametrize(
@@ -186,10 +188,27 @@ def test_sizes_that_are_too_much_together_are_refused(settings, culprit, run_tin
         run_tiny(**settings)
 
 
-def test_the_manual_states_every_limit():
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("num_envs", "workers", "batch_size", "frames_per_batch", "eval_episodes"),
+        *("hidden_sizes", "critic_hidden_sizes", "history", "history_layers", "history_size"),
+        *("num_critics", "atoms", "n_steps", "epochs"),
+        *("updates_per_step", "recent_updates_per_step", "success_updates_per_step"),
+    ],
+)
+def test_every_recipe_has_the_limit_that_the_manual_states(name):
     rows = (ROOT / "docs" / "runs.md").read_text().splitlines()
-    for name, limit in LIMITS.items():
-        assert any(f"`{name}`" in row and f"| {limit:,} |" in row for row in rows), name
+    declared = [known[name] for known in map(settings_of, RECIPES.values()) if name in known]
+    (limit,) = {setting.rule.most for setting in declared}
+    assert any(f"`{name}`" in row and f"| {limit:,} |" in row for row in rows)
+
+
+def test_an_own_setting_does_not_get_the_limit_of_another_recipes():
+    class Patient(TD3Recipe):
+        epochs: int = 1
+
+    assert resolve({"env": "Pendulum-v1", "recipe": Patient, "epochs": 20_000}).epochs == 20_000
 
 
 def test_a_default_dtype_or_device_is_named(run_tiny):
