@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torchrl.checkpoint import GlobalRNGState
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from modularl_td3.errors import InputError, suggest
@@ -33,6 +32,7 @@ from modularl_td3.recipes.run_settings import RunSettings
 from modularl_td3.recipes.spaces import ARCHITECTURE_FIELDS, Spaces
 from modularl_td3.settings.declaration import settings_of
 from modularl_td3.settings.import_names import import_named, short_name
+from modularl_td3.training.generators import generators_kept
 from modularl_td3.training.records import require_own_names
 
 WRONG_ARGUMENTS = re.compile(r"unexpected keyword|positional argument|multiple values|missing \d+")
@@ -52,15 +52,13 @@ def tried(recipe: Recipe, spaces: Spaces) -> Recipe:
     if recipe.recipe in RECIPES and not given_parts(recipe):
         return recipe  # this package's tests have tried it
     originals: Originals = {}
-    generators = GlobalRNGState().state_dict()
     try:
-        with warnings.catch_warnings(action="ignore"):  # the real run gives them
+        with generators_kept(), warnings.catch_warnings(action="ignore"):  # the real run warns
             trial = Trial(recipe, spaces, originals)
             trial.learn()
             trial.require_resumable()
             ignoring = {name: trial.networks_ignoring(name) for name in _network_settings(recipe)}
     finally:
-        GlobalRNGState().load_state_dict(generators)
         for tensor, values in originals.items():  # a part may hold a module of the user's
             tensor.data.copy_(values)
     _require_parts_called(recipe, trial)

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
-from torchrl.checkpoint import GlobalRNGState
 from torchrl.data import Bounded, Categorical, TensorSpec
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
@@ -32,6 +31,7 @@ from modularl_td3.errors import InputError, RunError
 from modularl_td3.modules.architecture import Architecture
 from modularl_td3.policies.predicting import architecture_of
 from modularl_td3.policies.video import recording
+from modularl_td3.training.generators import generators_kept
 
 MOST_PARALLEL_EPISODES = 64
 LONG_EPISODE, LONGEST_EPISODE = 10_000, 100_000
@@ -76,8 +76,7 @@ def score(
     allowed = usual if num_envs is None else checks.count("num_envs", num_envs, least=1)
     is_limited = allowed < usual and not is_tensor_env(env_source)
     with ExitStack() as stack:
-        # A user's env may draw from the global generators.
-        stack.callback(GlobalRNGState().load_state_dict, GlobalRNGState().state_dict())
+        stack.enter_context(generators_kept())  # a user's env may draw from them
         if seed is not None:
             seed_everything(checks.count("seed", seed, least=0) % 2**32)
         stack.enter_context(torch.no_grad())

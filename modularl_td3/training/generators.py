@@ -1,11 +1,23 @@
-"""Restoring the global random generators on a machine with other GPUs, or with none."""
+"""Putting the global random generators back: after a detour, or on another machine."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torchrl.checkpoint import GlobalRNGState
 
 ON_THE_HOST = {"python", "numpy", "torch_cpu"}
+
+
+@contextmanager
+def generators_kept() -> Iterator[None]:
+    """Whatever the block draws or seeds, the run's random numbers go on as without it."""
+    before = GlobalRNGState().state_dict()
+    try:
+        yield
+    finally:
+        GlobalRNGState().load_state_dict(before)
 
 
 def restore_generators(saved: dict[str, Any], *, then: torch.device, now: torch.device) -> None:

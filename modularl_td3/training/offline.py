@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import nn
-from torchrl.checkpoint import GlobalRNGState
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from modularl_td3.modules.architecture import Architecture
 from modularl_td3.modules.ends import ActionInput
 from modularl_td3.objectives.functional import evaluating, layers_of
+from modularl_td3.training.generators import generators_kept
 
 MARGIN = 0.1  # of the range of possible values; critics overshoot it a little while they learn
 
@@ -70,7 +70,7 @@ class LogSummary:
             return {}
         device = next(network.parameters()).device
         batch = TensorDict(self.held_out, [len(self.held_out["action"])], device=device)
-        with torch.no_grad(), _leaving_no_trace(loss):
+        with torch.no_grad(), generators_kept(), _buffers_kept(loss):
             with (
                 set_exploration_type(ExplorationType.DETERMINISTIC),
                 evaluating([*network.modules()]),
@@ -99,14 +99,12 @@ def _distance(action: torch.Tensor, logged: torch.Tensor, spaces: Architecture) 
 
 
 @contextmanager
-def _leaving_no_trace(loss: nn.Module) -> Iterator[None]:
-    """A call of a loss draws random numbers, and may update statistics."""
-    generators = GlobalRNGState().state_dict()
+def _buffers_kept(loss: nn.Module) -> Iterator[None]:
+    """A call of a loss may update statistics."""
     before = {b: b.clone() for layer in layers_of(loss) for b in layer.buffers(recurse=False)}
     try:
         yield
     finally:
-        GlobalRNGState().load_state_dict(generators)
         for buffer, values in before.items():
             if not torch.equal(buffer, values):
                 buffer.copy_(values)
