@@ -6,6 +6,7 @@ from typing import Any
 
 from modularl_td3.cli.readers import ReadNames, ReadNumbers, ReadTable, number
 from modularl_td3.launch.resolve import as_text
+from modularl_td3.recipes.base import Recipe
 from modularl_td3.recipes.catalog import RECIPES, find_recipe
 from modularl_td3.settings.declaration import settings_of
 from modularl_td3.settings.values import Setting
@@ -34,7 +35,7 @@ def add_settings(parser: argparse.ArgumentParser, named: Any, helps: Mapping[str
     parser.add_argument(
         "--recipe",
         metavar="R",
-        help=f"the algorithm: {', '.join(RECIPES)}, or your own as module:Name [td3]",
+        help=f"the algorithm: {', '.join(RECIPES)}, or your own as module:Name [{Recipe.recipe}]",
     )
     parser.add_argument("--config", metavar="FILE", help="a TOML file of settings; flags win")
 

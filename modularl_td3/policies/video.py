@@ -69,9 +69,8 @@ def _frame(env: Any) -> np.ndarray:
             "display, MuJoCo needs MUJOCO_GL=egl or MUJOCO_GL=osmesa, and that library installed."
         ) from error
     height, width, _ = frame.shape
-    return np.pad(
-        frame, [(0, height % 2), (0, width % 2), (0, 0)], "edge"
-    )  # H.264 needs even sides
+    padding = [(0, height % 2), (0, width % 2), (0, 0)]  # H.264 needs even sides
+    return np.pad(frame, padding, "edge")
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import PurePath
 from typing import Any
 
+from modularl_td3.recipes.base import Recipe
 from modularl_td3.recipes.catalog import RECIPES
 from modularl_td3.settings.declaration import settings_of
 
@@ -27,7 +28,7 @@ def experiment_of(settings: Settings) -> Settings:
     """
     return {
         name: value
-        for name, value in (_defaults(settings) | settings).items()
+        for name, value in (_defaults_of(_recipe_of(settings)) | settings).items()
         if name not in INCIDENTAL_SETTINGS and value is not False and value not in (None, {})
     }
 
@@ -51,7 +52,7 @@ def name_among(settings: Settings, rivals: Sequence[Settings], label: str | None
         return not is_implied and experiment_of(other).get(name) != experiment.get(name)
 
     experiment = experiment_of(settings)
-    words = [label or str(settings.get("recipe", "td3"))]
+    words = [label or _recipe_of(settings)]
     for name, value in sorted(settings.items()):
         is_own_part = not label and name in OWN_PARTS and name in experiment
         if (label or name != "recipe") and (is_own_part or any(differs(name, r) for r in rivals)):
@@ -59,13 +60,13 @@ def name_among(settings: Settings, rivals: Sequence[Settings], label: str | None
     return " ".join(words)
 
 
-def _defaults(settings: Settings) -> Settings:
-    """A user's recipe is never imported, so its defaults are unknown."""
-    return _defaults_of(str(settings.get("recipe", "td3")))
+def _recipe_of(settings: Settings) -> str:
+    return str(settings.get("recipe", Recipe.recipe))
 
 
 @cache
 def _defaults_of(recipe: str) -> Settings:
+    """A user's recipe is never imported, so its defaults are unknown."""
     known = settings_of(RECIPES[recipe]) if recipe in RECIPES else {}
     return {
         name: list(one.default) if isinstance(one.default, tuple) else one.default
@@ -74,7 +75,7 @@ def _defaults_of(recipe: str) -> Settings:
 
 
 def _is_default(name: str, settings: Settings) -> bool:
-    return settings[name] == _defaults(settings).get(name)
+    return settings[name] == _defaults_of(_recipe_of(settings)).get(name)
 
 
 def _spelt_out(name: str, value: Any) -> list[str]:

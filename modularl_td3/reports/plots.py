@@ -53,10 +53,10 @@ def learning_curves(groups: list[Group], x: str = "step") -> Figure:
     return figure
 
 
-def diagnostics(run: RunRecord, title: str | None = None, x: str = "step") -> Figure:
+def diagnostics(run: RunRecord, x: str = "step") -> Figure:
     """Draw every column of one run that has values."""
     name = name_among(run.settings, [], run.label)
-    title = title or f"{task_of(run.settings)}, {name}, seed {run.settings.get('seed')}"
+    title = f"{task_of(run.settings)}, {name}, seed {run.settings.get('seed')}"
     columns: dict[str, list[str]] = {}
     for column in sorted(run.metrics, key=lambda name: name == "steps_per_second"):
         if column not in COUNTERS and run.has(column):

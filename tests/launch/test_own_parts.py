@@ -161,7 +161,7 @@ def test_a_scalar_of_the_loss_is_a_column_everywhere(name, after, run_tiny):
     expected = [np.nan, np.nan if after else 0.5, 0.5, 0.5]
     np.testing.assert_equal(read_metrics(run.path / "metrics.csv")[name], expected)
     assert (run.path / "csv" / "scalars" / f"{name}.csv").read_text().split()[-1] == "80,0.5"
-    figure = diagnostics(find_runs([run.path])[0], "")
+    figure = diagnostics(find_runs([run.path])[0])
     assert name in [panel.get_title() for panel in figure.axes]
 
 
