@@ -91,7 +91,7 @@ def measure(
 
 def main(
     seeds: tuple[int, ...] = (0, 1, 2),
-    updates: int = 50_000,
+    updates: int = 150_000,
     online_steps: int = 13_000,
     out: Path = RESULTS,
 ) -> None:
