@@ -86,7 +86,10 @@ class TensorEnv(BatchedEnv):
 
     @abstractmethod
     def transition(self, state: State, action: Tensor) -> tuple[State, Tensor, Tensor | bool]:
-        """Return the next state, the reward and whether the episode terminated ([N] or [N, 1])."""
+        """Return the next state, the reward and whether the episode terminated ([N] or [N, 1]).
+
+        A `Discrete` action is an index from 0, whatever its space's `start`.
+        """
 
     @abstractmethod
     def observe(self, state: State) -> Any:

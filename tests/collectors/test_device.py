@@ -236,7 +236,7 @@ def test_an_exception_in_the_env_keeps_its_traceback(base, method, no_compiler):
         ({"kind": "torchrl", "policy": lambda _: StepsSinceReset()}, "TensorDictPrimer"),
     ],
 )
-def test_bad_input_names_its_mend(options, message):
+def test_bad_input_names_its_fix(options, message):
     with pytest.raises(InputError, match=message):
         collector_on(**{"kind": "tensor", **options}).next()
 

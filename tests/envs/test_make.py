@@ -98,7 +98,7 @@ def test_an_evaluation_env_draws_itself():
         (lambda: Slider(3), {"num_envs": 2}, "num_envs is 2, but .* a batch of 3"),
     ],
 )
-def test_bad_input_names_its_mend(source, options, message):
+def test_bad_input_names_its_fix(source, options, message):
     with pytest.raises(InputError, match=message):
         make_env(source, **options)
 

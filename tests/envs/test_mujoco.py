@@ -181,7 +181,7 @@ def test_unread_faults_spoil_the_reward():
     assert_faults_wait_for_the_check(env)
 
 
-def test_bad_input_names_its_mend(monkeypatch):
+def test_bad_input_names_its_fix(monkeypatch):
     with pytest.raises(InputError, match="Did you mean 'Hopper-v5'"):
         make_task("Hopper-v4")
     with pytest.raises(InputError, match="num_envs is 0"):

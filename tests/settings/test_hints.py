@@ -37,7 +37,7 @@ def test_every_mapped_name_is_a_setting_and_none_of_theirs():
         *(("lr_actor", "actor_lr"), ("warmup", "warmup_steps"), ("normalise", "normalize")),
     ],
 )
-def test_a_slip_is_mended(typed, meant):
+def test_a_slip_is_corrected(typed, meant):
     assert suggest(typed, SETTINGS) == f"Did you mean {meant!r}?"
 
 
