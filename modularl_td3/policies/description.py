@@ -30,12 +30,14 @@ def describe(
         if offsets and tensor["name"] in offsets:
             tensor["start"] = offsets[tensor["name"]]
     settings = _settings_of_run(path)
+    columns = settings.get("dataset_columns")
     return {
         "inputs": inputs,
         "outputs": [action, *windows],
         "history": architecture.history,
         "env": settings.get("env") or None,
         "env_kwargs": settings.get("env_kwargs", {}),
+        **({"dataset_columns": columns} if columns else {}),
     }
 
 

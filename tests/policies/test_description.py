@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from modularl_td3 import train
 from modularl_td3.modules.architecture import Architecture
 from modularl_td3.modules.entries import Entry
 from modularl_td3.policies.description import describe
@@ -94,3 +95,14 @@ def test_a_discrete_action_and_a_policy_outside_its_run(tmp_path):
     assert description["outputs"] == [
         {"name": "action", "shape": ["batch"], "dtype": "int64", "low": 0, "high": 2}
     ]
+
+
+def test_a_policy_from_a_log_names_the_columns_in_their_order(tmp_path):
+    rows = [f"{row // 5},{row % 3},{row % 4},{row % 2},1" for row in range(20)]
+    (tmp_path / "log.csv").write_text("\n".join(["episode,angle,speed,torque,reward", *rows]))
+    columns = {"observation": ["speed", "angle"], "action": "torque"}
+    log = {"dataset": tmp_path / "log.csv", "dataset_columns": columns}
+    run = train(None, recipe="td3-bc", steps=1, compile=False, out=tmp_path / "run", **log)
+    export(run.path, tmp_path / "a.pt2")
+    metadata, _ = open_pt2(tmp_path / "a.pt2")
+    assert json.loads(metadata["description.json"])["dataset_columns"] == columns
