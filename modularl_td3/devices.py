@@ -1,11 +1,29 @@
-"""What tells an accelerator from the CPU: each operation is a launch, and each read waits."""
+"""Devices. On an accelerator, each operation is a launch, and each read waits."""
 
 from collections import defaultdict
 
 import torch
 from torch import Tensor
 
+from modularl_td3.errors import InputError
 from modularl_td3.internals.pytorch import copy_each
+
+
+def resolve_device(device: torch.device | str) -> torch.device:
+    """Return the device with its index filled in, or say why this machine cannot use it."""
+    try:
+        device = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise InputError(f"{device!r} is not a device. Use 'cpu', 'cuda' or 'cuda:1'.") from error
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(
+            f"device is '{device}', but PyTorch finds {torch.cuda.device_count()} CUDA GPUs here. "
+            "Use 'cpu', or check the driver and that this is a CUDA build of PyTorch."
+        )
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(f"device is '{device}', which cannot be used here. Use 'cpu'.") from error
 
 
 def is_accelerator(device: torch.device) -> bool:

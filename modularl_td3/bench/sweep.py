@@ -10,7 +10,7 @@ from modularl_td3.bench.harness import Report
 from modularl_td3.bench.race import FULL, QUICK, Process, race
 from modularl_td3.bench.survey import Survey, obstacle, plan, survey
 from modularl_td3.console import console
-from modularl_td3.envs.make import resolve_device
+from modularl_td3.devices import resolve_device
 from modularl_td3.errors import InputError, RunError
 
 COUNTS = (1, 64, 1024)

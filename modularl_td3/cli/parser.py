@@ -8,10 +8,11 @@ from typing import Any, NoReturn
 
 from modularl_td3.cli import arguments
 from modularl_td3.console import PlainConsole
-from modularl_td3.errors import InputError, suggest
+from modularl_td3.errors import InputError
 from modularl_td3.internals.argparse import accept_negative_numbers, flags_of
 from modularl_td3.recipes.base import Recipe
 from modularl_td3.storage.settings_file import read_settings
+from modularl_td3.suggestions import suggest
 
 
 class Parser(argparse.ArgumentParser):

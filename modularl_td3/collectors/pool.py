@@ -14,9 +14,10 @@ from torch import nn
 
 from modularl_td3 import checks
 from modularl_td3.collectors.serving import Job, pack, shared_tensors
+from modularl_td3.devices import resolve_device
 from modularl_td3.envs.gym import registry
 from modularl_td3.envs.info import InfoMeans
-from modularl_td3.envs.make import EnvSource, bind_env, resolve_device
+from modularl_td3.envs.make import EnvSource, bind_env
 from modularl_td3.errors import InputError, RunError
 from modularl_td3.modules.exploration import Exploration
 

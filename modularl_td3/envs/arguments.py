@@ -10,7 +10,8 @@ from typing import Any
 
 from gymnasium.envs.registration import EnvSpec
 
-from modularl_td3.errors import InputError, suggest
+from modularl_td3.errors import InputError
+from modularl_td3.suggestions import suggest
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import torch
 from torchrl.envs import EnvBase
 
 from modularl_td3 import checks
+from modularl_td3.devices import resolve_device
 from modularl_td3.envs import mujoco
 from modularl_td3.envs.arguments import (
     EnvKwargs,
@@ -30,8 +31,9 @@ from modularl_td3.envs.originals import LIMIT, ORIGINALS, differences
 from modularl_td3.envs.simulators.adapter import SimulatorEnv, adapt_simulator
 from modularl_td3.envs.tensor_env import TensorEnv
 from modularl_td3.envs.torchrl_envs import adapt_torchrl_env
-from modularl_td3.errors import InputError, suggest
+from modularl_td3.errors import InputError
 from modularl_td3.settings.import_names import named_function
+from modularl_td3.suggestions import suggest
 
 BACKENDS = ("auto", "gymnasium", "batched")
 CLASSIC_TASKS: dict[str, type[TensorEnv]] = {
@@ -152,23 +154,6 @@ def bind_env(env: EnvSource, env_kwargs: EnvKwargs) -> EnvSource:
         checks.count(LIMIT, given[LIMIT], least=1)
     task = _registered(env)
     return RegisteredTask(task.spec, {**task.arguments, **given})
-
-
-def resolve_device(device: torch.device | str) -> torch.device:
-    """Return the device with its index filled in, or say why this machine cannot use it."""
-    try:
-        device = torch.device(device)
-    except (RuntimeError, TypeError) as error:
-        raise InputError(f"{device!r} is not a device. Use 'cpu', 'cuda' or 'cuda:1'.") from error
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise InputError(
-            f"device is '{device}', but PyTorch finds {torch.cuda.device_count()} CUDA GPUs here. "
-            "Use 'cpu', or check the driver and that this is a CUDA build of PyTorch."
-        )
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"device is '{device}', which cannot be used here. Use 'cpu'.") from error
 
 
 def _check_source(env: object) -> None:

@@ -14,9 +14,10 @@ from modularl_td3.collectors.device import DeviceCollector
 from modularl_td3.collectors.processes import WorkerCollector
 from modularl_td3.collectors.ray_workers import RayWorkerCollector
 from modularl_td3.collectors.serving import seed_everything
+from modularl_td3.devices import resolve_device
 from modularl_td3.envs.gym import pitfalls
 from modularl_td3.envs.gym.adapter import GymnasiumAdapter
-from modularl_td3.envs.make import EnvSource, bind_env, call_env_function, make_env, resolve_device
+from modularl_td3.envs.make import EnvSource, bind_env, call_env_function, make_env
 from modularl_td3.errors import InputError
 from modularl_td3.launch.inheritance import Inheritance
 from modularl_td3.launch.limits import require_memory

@@ -12,12 +12,13 @@ from torch import Tensor
 
 from modularl_td3.columns import flat
 from modularl_td3.console import console, printable
-from modularl_td3.errors import InputError, suggest
+from modularl_td3.errors import InputError
 from modularl_td3.modules.architecture import Architecture
 from modularl_td3.modules.entries import Entry, dotted
 from modularl_td3.recipes.logged_data import LoggedDataRecipe
 from modularl_td3.replay.logged.loading import OPTIONS, Log, read_log
 from modularl_td3.replay.steps import DONE, REWARD, TERMINATED, TRUNCATED
+from modularl_td3.suggestions import suggest
 
 BOUNDS = ("action_low", "action_high")
 OUTCOMES = (REWARD, DONE, TERMINATED, TRUNCATED)

@@ -8,7 +8,7 @@ from itertools import takewhile
 from typing import Any
 
 from modularl_td3.console import console
-from modularl_td3.errors import InputError, suggest
+from modularl_td3.errors import InputError
 from modularl_td3.launch.limits import require_within_limits
 from modularl_td3.launch.threads import useful_threads
 from modularl_td3.recipes.base import Recipe
@@ -16,6 +16,7 @@ from modularl_td3.recipes.catalog import RECIPES, find_recipe
 from modularl_td3.recipes.logged_data import is_offline
 from modularl_td3.settings.declaration import settings_of
 from modularl_td3.settings.import_names import import_named, short_name
+from modularl_td3.suggestions import suggest
 
 Values = dict[str, Any]
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torchrl.envs import ExplorationType, set_exploration_type
 
-from modularl_td3.errors import InputError, suggest
+from modularl_td3.errors import InputError
 from modularl_td3.launch.earlier import adopted_settings
 from modularl_td3.launch.inspection import Inspection, made_up
 from modularl_td3.launch.resolve import (
@@ -32,6 +32,7 @@ from modularl_td3.recipes.run_settings import RunSettings
 from modularl_td3.recipes.spaces import ARCHITECTURE_FIELDS, Spaces
 from modularl_td3.settings.declaration import settings_of
 from modularl_td3.settings.import_names import import_named, short_name
+from modularl_td3.suggestions import suggest
 from modularl_td3.training.generators import generators_kept
 from modularl_td3.training.records import require_own_names
 

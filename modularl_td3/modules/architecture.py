@@ -12,10 +12,11 @@ from torchrl.data import Bounded, Categorical, TensorSpec
 from torchrl.envs import EnvBase, TransformedEnv
 
 from modularl_td3 import checks
-from modularl_td3.errors import InputError, suggest
+from modularl_td3.errors import InputError
 from modularl_td3.modules.bounds import ActionBounds
 from modularl_td3.modules.entries import Entry, choose, dotted, joined, size_of
 from modularl_td3.modules.images import is_image
+from modularl_td3.suggestions import suggest
 
 BOOKKEEPING = frozenset({"is_init", "step_count", "traj_count", "episode_reward"})
 # Functions of torch.nn.functional

@@ -9,7 +9,8 @@ import torch
 from tensordict import NestedKey
 from torch import Tensor
 
-from modularl_td3.errors import InputError, suggest
+from modularl_td3.errors import InputError
+from modularl_td3.suggestions import suggest
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,11 @@ from typing import Any
 from torch import nn
 from torchrl.data import Composite, TensorSpec
 
-from modularl_td3.errors import InputError, suggest
+from modularl_td3.errors import InputError
 from modularl_td3.modules.bounds import ActionBounds
 from modularl_td3.objectives.critics import Critics, copies
 from modularl_td3.objectives.noise import TargetNoise
+from modularl_td3.suggestions import suggest
 
 
 class UnsupportedError(InputError, NotImplementedError):

@@ -3,9 +3,10 @@
 import pkgutil
 from typing import Any
 
-from modularl_td3.errors import InputError, suggest
+from modularl_td3.errors import InputError
 from modularl_td3.recipes.base import Recipe
 from modularl_td3.settings.import_names import import_named, short_name
+from modularl_td3.suggestions import suggest
 
 RECIPES: dict[str, type[Recipe]] = {
     name: pkgutil.resolve_name(f"{__package__}.{home}")

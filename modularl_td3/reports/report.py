@@ -4,13 +4,14 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from modularl_td3.console import console
-from modularl_td3.errors import InputError, suggest
+from modularl_td3.errors import InputError
 from modularl_td3.reports import plots
 from modularl_td3.reports.run_groups import RunRecord, find_runs, group_runs
 from modularl_td3.reports.summary import caveats, summarise
 from modularl_td3.reports.tables import TABLE_FORMATS, print_table, write_table
 from modularl_td3.storage.atomic import atomic_write
 from modularl_td3.storage.folder import RunFolder
+from modularl_td3.suggestions import suggest
 
 PICTURE_FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 X_COLUMNS = {"steps": "step", "seconds": "seconds"}

@@ -6,8 +6,9 @@ from dataclasses import MISSING, dataclass, field, fields
 from types import NoneType, UnionType
 from typing import Any, ClassVar, Union, dataclass_transform, get_args, get_origin, get_type_hints
 
-from modularl_td3.errors import InputError, suggest
+from modularl_td3.errors import InputError
 from modularl_td3.settings.values import Rule, Setting
+from modularl_td3.suggestions import suggest
 
 SCALARS = (bool, int, float, str)
 ARGUMENTS = (

@@ -8,8 +8,9 @@ from numbers import Integral, Real
 from types import NoneType
 from typing import Any
 
-from modularl_td3.errors import InputError, suggest
+from modularl_td3.errors import InputError
 from modularl_td3.settings.import_names import literal, plain
+from modularl_td3.suggestions import suggest
 
 LARGEST_COUNT = 2**62
 

@@ -18,6 +18,7 @@ from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from modularl_td3 import checks
 from modularl_td3.collectors.serving import seed_everything
+from modularl_td3.devices import resolve_device
 from modularl_td3.envs.base import BatchedEnv
 from modularl_td3.envs.info import success_in
 from modularl_td3.envs.make import (
@@ -25,7 +26,6 @@ from modularl_td3.envs.make import (
     bind_env,
     is_tensor_env,
     make_evaluation_env,
-    resolve_device,
 )
 from modularl_td3.errors import InputError, RunError
 from modularl_td3.modules.architecture import Architecture

@@ -7,9 +7,10 @@ from typing import SupportsFloat
 
 from torchrl.record.loggers import CSVLogger, Logger, MLFlowLogger, TensorboardLogger
 
-from modularl_td3.errors import InputError, import_extra, suggest
+from modularl_td3.errors import InputError, import_extra
 from modularl_td3.storage.atomic import writing
 from modularl_td3.storage.folder import RunFolder
+from modularl_td3.suggestions import suggest
 from modularl_td3.training.outside_loggers import mlflow_run, mlflow_safe, path_safe, wandb_run
 
 LOGGERS = ("tensorboard", "csv", "wandb", "mlflow")

@@ -1,9 +1,9 @@
 import pytest
 
 from modularl_td3 import InputError, train
-from modularl_td3.errors import DIFFERENCES, OTHER_LIBRARIES, suggest
 from modularl_td3.recipes.catalog import RECIPES
 from modularl_td3.settings.declaration import settings_of
+from modularl_td3.suggestions import DIFFERENCES, OTHER_LIBRARIES, suggest
 
 SETTINGS = sorted({name for kind in RECIPES.values() for name in settings_of(kind)})
 FLAGS = [f"--{name.replace('_', '-')}" for name in SETTINGS]

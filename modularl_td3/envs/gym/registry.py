@@ -10,7 +10,8 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from modularl_td3.envs.arguments import naming_unknown
-from modularl_td3.errors import InputError, import_extra, suggest
+from modularl_td3.errors import InputError, import_extra
+from modularl_td3.suggestions import suggest
 
 
 def find(env_id: str) -> EnvSpec:

@@ -5,7 +5,8 @@ import importlib
 import torch
 
 from modularl_td3.envs.base import BatchedEnv
-from modularl_td3.errors import InputError, import_extra, suggest
+from modularl_td3.errors import InputError, import_extra
+from modularl_td3.suggestions import suggest
 
 __all__ = ["TASKS", "make_task"]
 

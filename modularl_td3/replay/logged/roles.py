@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from modularl_td3.errors import InputError, suggest
+from modularl_td3.errors import InputError
+from modularl_td3.suggestions import suggest
 
 # The names that a role has unless the user gives it others. D4RL's come first.
 USUAL_NAMES = {
