@@ -30,7 +30,7 @@ def add_table(report: Report, size: str, results: dict[str, Result], rate: float
         row = {str(SIZES[size]): CONTENDERS[name].label, "Threads": str(result.threads)}
         if "update" in result.seconds:
             row["ms per update"] = spread(result.seconds["update"], scale=1e3)
-            row["Share of the product rate"] = f"{percent_of_rate(size, result, rate):.0f}%"
+            row["Share of the matmul rate"] = f"{percent_of_rate(size, result, rate):.0f}%"
         if "run" in result.seconds:
             row["Steps per second"] = spread([1 / seconds for seconds in result.seconds["run"]])
         if result.startup_seconds:
