@@ -48,6 +48,24 @@ def test_draws_keep_their_order(tmp_path):
     assert_interpreted_as_eager(steps, build(steps), tmp_path)
 
 
+def test_state_gets_the_old_value_of_other_state(tmp_path):
+    """In a chain, as TD7's targets do, in a swap, and through views."""
+    a, b, c, d, e, f, g, h, i, j, k = (torch.randn(3, 3) for _ in range(11))
+
+    def step(x):
+        for source, target, view in (a, b, a), (c, d, c.T), (e, f, e[0]), (g, h[1], g[2]):
+            old = view.clone()
+            source.add_(x)
+            target.copy_(old)
+        old = i.clone()
+        for target, source in (i, j), (j, k), (k, old):
+            target.copy_(source)
+
+    with collected_steps() as steps:
+        Captured(step, name="step")(torch.randn(3, 3))
+    assert_interpreted_as_eager(steps, build(steps), tmp_path)
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Pruning reaches")
 @pytest.mark.parametrize("recipe", RECIPES)
