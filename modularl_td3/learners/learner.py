@@ -71,6 +71,9 @@ class Learner:
         if not isinstance(loss, nn.Module):
             raise InputError(f"loss is a {type(loss).__name__}. Give a TorchRL LossModule.")
         phases = _checked(declared_phases(loss) if phases is None else phases)
+        # TorchRL's losses cache these in their first call, which would then stay eager. A resumed
+        # run would so round one update differently.
+        getattr(loss, "in_keys", None)
         self.loss: Any = loss
         self.batch_size = batch_size
         self.critic_updates = 0

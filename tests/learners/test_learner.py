@@ -84,6 +84,20 @@ def test_torchrls_losses_compile_and_match_their_plain_loops(name):
     Learner(seeded_loss()).load_state_dict(learner.state_dict())
 
 
+@pytest.mark.compiles
+@pytest.mark.parametrize("name", ["DDPG", "TD3+BC"])
+def test_a_loaded_learner_goes_on_bit_for_bit(name):
+    going_on, loaded = Learner(LOSSES[name]()), Learner(LOSSES[name]())
+    batch = make_batch()
+    for _ in range(2):
+        going_on.update(batch.clone())
+    loaded.load_state_dict(going_on.state_dict())
+    for learner in going_on, loaded:
+        torch.manual_seed(0)
+        learner.update(batch.clone())
+    assert_close(loaded.state_dict(), going_on.state_dict(), rtol=0, atol=0)
+
+
 class Point(nn.Module):
     def __init__(self):
         super().__init__()
