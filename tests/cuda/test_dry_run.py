@@ -1,5 +1,6 @@
 """What can be known of the CUDA path without a GPU. `make cuda-dry-run` runs the slow ones too."""
 
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -16,6 +17,7 @@ from tests.recipes.runs import CASES, TINY_REPLAY
 
 pytest.importorskip("triton", reason="needs a CUDA build of PyTorch")
 
+from tests.capture.cpu.test_programs import SHAPES, program
 from tests.cuda.steps import assert_interpreted_as_eager, build, collected_steps
 
 pytestmark = [pytest.mark.compiles, pytest.mark.filterwarnings("error:.*(eagerly|uncompiled)")]
@@ -63,6 +65,17 @@ def test_state_gets_the_old_value_of_other_state(tmp_path):
 
     with collected_steps() as steps:
         Captured(step, name="step")(torch.randn(3, 3))
+    assert_interpreted_as_eager(steps, build(steps), tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(0, 24, 6))
+def test_random_programs_of_views_and_writes(first, tmp_path):
+    with collected_steps() as steps:
+        for seed in range(first, first + 6):
+            state = [torch.randint(-9, 10, shape).float() for shape in SHAPES]
+            Captured(partial(program, seed, *state), name=f"program {seed}")()
+    assert len(steps) == 6
     assert_interpreted_as_eager(steps, build(steps), tmp_path)
 
 
