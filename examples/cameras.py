@@ -11,6 +11,7 @@ SIDE, LENGTH, HALF_WIDTH = 32, 13, 2  # in pixels
 DOWN, RIGHT = np.mgrid[:SIDE, :SIDE].astype(np.float32) - (SIDE - 1) / 2
 
 SETTINGS = {
+    "recipe": "td3-modern",  # at this learning rate, plain td3 can stick at the action's bounds
     "steps": 12_000,
     "warmup_steps": 1000,
     "updates_per_step": 0.5,
