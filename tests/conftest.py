@@ -1,4 +1,5 @@
 import importlib
+import secrets
 
 import pytest
 import torch
@@ -32,6 +33,14 @@ def seeded():
 @pytest.fixture(autouse=True)
 def no_notice_given(monkeypatch):
     monkeypatch.setattr(console, "_notices", set())
+
+
+@pytest.fixture(autouse=True, scope="session")
+def ray_token():
+    """Without one, Ray writes a token into the home folder. A process keeps its first for ever."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
+        yield
 
 
 @pytest.fixture

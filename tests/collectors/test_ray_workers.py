@@ -1,6 +1,5 @@
 import ipaddress
 import os
-import secrets
 import signal
 import socket
 
@@ -15,7 +14,6 @@ from tests.collectors.worker_checks import Probe, noisy_policy
 ray = pytest.importorskip("ray")
 pytestmark = pytest.mark.processes
 
-TOKEN = secrets.token_hex()
 CLUSTER = """
 from modularl_td3.collectors.ray_session import ray_session
 
@@ -23,12 +21,6 @@ with ray_session("local", cpus=1) as ray:
     print(ray.get_runtime_context().gcs_address)
     input()
 """
-
-
-@pytest.fixture(autouse=True)
-def own_token(monkeypatch):
-    """Without one, Ray writes a token into the home folder."""
-    monkeypatch.setenv("RAY_AUTH_TOKEN", TOKEN)
 
 
 def start(folder, address, workers=2):

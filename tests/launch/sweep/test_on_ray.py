@@ -2,7 +2,6 @@
 
 import ipaddress
 import os
-import secrets
 import sys
 import tempfile
 import time
@@ -25,14 +24,12 @@ from tests.launch.sweep.test_sweep import assert_single_run, saved_step
 ray = pytest.importorskip("ray")
 pytestmark = pytest.mark.processes
 
-TOKEN = secrets.token_hex()
 NODE = {"num_cpus": 1, "resources": {"TPU": 0}, "include_dashboard": False}
 
 
 @pytest.fixture(autouse=True)
 def own_ray(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("RAY_AUTH_TOKEN", TOKEN)
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as short:  # as a socket's path is
         monkeypatch.setenv("RAY_TMPDIR", short)
