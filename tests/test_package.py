@@ -30,6 +30,7 @@ def test_importing_the_loss_brings_no_tools_along():
         "checks",
         "columns",
         "errors",
+        "suggestions",
         "internals",
     }
     assert "objectives" in added
