@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -100,37 +99,52 @@ def load_transitions(
 OPTIONS = tuple(inspect.signature(load_transitions).parameters)[1:]
 
 
-def read_log(source: Any, **given: Any) -> Log:
-    """As `load_transitions`, with its options, and keep the action space too."""
-    options = _checked_options(source, given)
-    columns = parse_columns({} if options.columns is None else options.columns)
+def read_log(
+    source: Any,
+    *,
+    columns: Mapping[str, Any] | None = None,
+    time_limit: float | None = None,
+    split_gaps: bool = False,
+    action_low: Any = None,
+    action_high: Any = None,
+    clip_actions: bool = False,
+    num_actions: int = 0,
+) -> Log:
+    """As `load_transitions`, and keep the action space too."""
+    if time_limit is not None and time_limit != math.inf:
+        checks.count("time_limit", time_limit, least=1)
+    checks.count("num_actions", num_actions, least=0)
+    for name, value in {"split_gaps": split_gaps, "clip_actions": clip_actions}.items():
+        if not isinstance(value, bool | np.bool_):
+            raise InputError(f"{name} is {value!r}, but must be true or false.")
+
     try:
-        recording = _read(source, columns)
+        recording = _read(source, parse_columns({} if columns is None else columns))
     except MemoryError as error:
         raise InputError(f"{source} does not fit in memory. Use a part of the log.") from error
     require_matching_observations(recording)
-    num_actions = options.num_actions or recording.declared.get("num_actions", 0)
-    bounds = action_bounds(recording, options.action_low, options.action_high)
+    num_actions = num_actions or recording.declared.get("num_actions", 0)
+    bounds = action_bounds(recording, action_low, action_high)
     if num_actions and bounds:
         raise InputError(
             f"the actions of {source} are both discrete and bounded. Give num_actions for discrete "
             "ones, or action_low and action_high for continuous ones."
         )
-    if options.clip_actions and not bounds:
+    if clip_actions and not bounds:
         raise InputError(
             f"clip_actions is set, but {source} states no bounds. Give action_low and action_high."
         )
-    if options.split_gaps and "step" not in recording:
+    if split_gaps and "step" not in recording:
         raise InputError("split_gaps is set, but gaps show only in a 'step'. Name it in columns.")
 
     for role in ("episode", "step"):
         for field in recording.entries(role).values():
             require_finite(recording, field)
     recording = in_episode_order(recording)
-    ends = find_ends(recording, time_limit=options.time_limit, split_gaps=options.split_gaps)
+    ends = find_ends(recording, time_limit=time_limit, split_gaps=split_gaps)
     _require_finite_steps(recording, ends)
     if bounds:
-        hold_within(recording, *bounds, clip=options.clip_actions)
+        hold_within(recording, *bounds, clip=clip_actions)
     if num_actions:
         require_indices(recording, num_actions)
     for doubt in ends.doubts:  # only now, as a bad value may have been their cause
@@ -145,19 +159,6 @@ def read_log(source: Any, **given: Any) -> Log:
         transitions["action"] = transitions["action"].flatten().long()
     low, high = map(torch.from_numpy, bounds) if bounds else (None, None)
     return Log(transitions, low, high, num_actions, joined)
-
-
-def _checked_options(source: Any, given: dict[str, Any]) -> SimpleNamespace:
-    call = inspect.signature(load_transitions).bind(source, **given)
-    call.apply_defaults()
-    options = SimpleNamespace(**call.kwargs)
-    if options.time_limit is not None and options.time_limit != math.inf:
-        checks.count("time_limit", options.time_limit, least=1)
-    checks.count("num_actions", options.num_actions, least=0)
-    for name in ("split_gaps", "clip_actions"):
-        if not isinstance(value := getattr(options, name), bool | np.bool_):
-            raise InputError(f"{name} is {value!r}, but must be true or false.")
-    return options
 
 
 def _read(source: Any, given: Names) -> Recording:
