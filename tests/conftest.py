@@ -7,6 +7,8 @@ from hypothesis import settings
 
 from modularl_td3 import console
 
+pytest_plugins = ["tests.manual.fixtures"]
+
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
 

@@ -9,9 +9,17 @@ import torch
 
 import modularl_td3
 from modularl_td3.cli import main as command
-from tests.recipes.runs import TINY_REPLAY, WINDOW
+from tests.compatibility.released import FOLDER, RELEASES, digest, digests
+from tests.manual.belongings import BELONGINGS
+from tests.manual.reader import follow
+from tests.recipes.runs import ROOT, TINY_REPLAY, WINDOW
 
-RELEASE = Path(__file__).parent / "release_0_1"
+FIRST = FOLDER / "release_781480f"  # its pages had fragments, which are whole programs here
+KEPT = sorted(
+    path
+    for release in RELEASES
+    for path in (*release.rglob("*.md"), *release.glob("examples/*.py"))
+)
 
 
 @pytest.fixture(autouse=True)
@@ -19,8 +27,30 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def program(name):
-    return runpy.run_path(RELEASE / f"{name}.py", run_name="__main__")
+def program(name, run_name="__main__"):
+    kept = FIRST / f"{name}.py"
+    return runpy.run_path(kept if kept.exists() else ROOT / f"{name}.py", run_name=run_name)
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+def test_each_released_program_stands_unchanged_or_is_kept(release):
+    lost = [
+        name
+        for name, released in digests(release).items()
+        if released not in (digest(ROOT, name), digest(release, name))
+    ]
+    commit = release.name.removeprefix("release_")
+    assert not lost, f"Run python -m tests.compatibility.released {commit}"
+
+
+@pytest.mark.parametrize("path", KEPT, ids=lambda path: str(path.relative_to(FOLDER)))
+def test_a_kept_program_runs(path, empty_folder, cut_down):
+    if path.suffix == ".py":
+        runpy.run_path(path, run_name="__main__")
+    else:
+        for make in BELONGINGS.get(path.stem, ()):
+            make()
+        follow(path)
 
 
 def test_the_example_task_is_solved_by_its_controller(capsys):
@@ -34,7 +64,7 @@ def test_an_example_trainer_fits_its_critics(name, no_compiler, monkeypatch):
     monkeypatch.setattr(
         modularl_td3, "TD3Loss", lambda *a, **k: losses.append(build(*a, **k)) or losses[0]
     )
-    runpy.run_path(RELEASE / "examples" / f"{name}.py")["main"](steps=1200)
+    program(f"examples/{name}", run_name=None)["main"](steps=1200)
     batch = modularl_td3.make_env("Pendulum-v1", num_envs=8, seed=0).rollout(50).flatten()
     values = losses[0].value_loss(batch)[1]["pred_value"]
     # Untrained critics give values near 0, which have nothing to do with the rewards.

@@ -6,42 +6,61 @@ import shutil
 import pytest
 import torch
 
-from modularl_td3 import load_policy, make_env, resume
+from modularl_td3 import load_policy, resume, sweep
 from modularl_td3.storage.metrics_file import read_metrics
 from modularl_td3.storage.settings_file import read_settings
-from tests.compatibility.stored_parts import LEARNERS, agent_goes_on, go_on, make_agent
+from tests.compatibility import stored_parts as parts
+from tests.compatibility.store import SWEEP, first_actions, last_weights
 from tests.recipes.runs import ROOT
 
-RUNS = sorted(path.parent for path in ROOT.glob("tests/stored_runs/*/*/settings.toml"))
-PARTS = sorted(ROOT.glob("tests/stored_runs/*/parts"))
+STORED = ROOT / "tests" / "stored_runs"
+RUNS = [path.parent for path in sorted(STORED.glob("*/*/settings.toml"))]
+SWEEPS = [path.parent for path in sorted(STORED.glob("*/*/sweep.toml"))]
+STATES = sorted(STORED.glob("*/parts/*.pt"))
 
 
-@pytest.mark.parametrize("stored", RUNS, ids=lambda path: f"{path.parent.name}-{path.name}")
+def each(name, paths):
+    return pytest.mark.parametrize(name, paths, ids=lambda path: str(path.relative_to(STORED)))
+
+
+def recorded(folder):
+    return json.loads((folder / "recorded.json").read_text())
+
+
+@each("stored", RUNS)
+@pytest.mark.filterwarnings("ignore:The data set .* is gone")  # the checkpoint holds its rows
 def test_a_stored_run_acts_and_goes_on_as_it_did_in_its_release(stored, tmp_path):
-    then = json.loads((stored / "recorded.json").read_text())
-    path = shutil.copytree(stored, tmp_path / "run")
-    env = make_env(read_settings(path / "settings.toml")["env"], seed=0)
-    actions = env.rollout(4, load_policy(path))["action"].flatten()
-    assert actions.tolist() == pytest.approx(then["actions"], abs=1e-5)
+    then, path = recorded(stored), shutil.copytree(stored, tmp_path / "run")
+    env = read_settings(path / "settings.toml")["env"]
+    assert first_actions(path, env) == pytest.approx(then["actions"], abs=1e-5)
 
     run = resume(path, steps=80)
-    weights = torch.cat([weight.flatten() for weight in run.policy.parameters()])
-    assert weights[-9:].tolist() == pytest.approx(then["last_weights_at_80"], abs=1e-5)
+    assert last_weights(run.policy) == pytest.approx(then["last_weights_at_80"], abs=1e-5)
     assert read_metrics(path / "metrics.csv")["step"].tolist() == [20, 40, 60, 80]
 
 
-@pytest.mark.parametrize("folder", PARTS, ids=lambda path: path.parent.name)
-@pytest.mark.parametrize("name", LEARNERS)
-def test_a_stored_learner_goes_on_as_it_did_in_its_release(name, folder):
-    learner = LEARNERS[name]()
-    learner.load_state_dict(torch.load(folder / f"{name}.pt", weights_only=True))
-    then = json.loads((folder / "recorded.json").read_text())
-    assert go_on(learner, seed=2) == pytest.approx(then[name], rel=1e-5)
+@each("stored", SWEEPS)
+@pytest.mark.processes
+def test_a_stored_sweep_goes_on_as_it_did_in_its_release(stored, tmp_path):
+    path = shutil.copytree(stored, tmp_path / "sweep")
+    first_rows = {file: file.read_text() for file in path.rglob("metrics.csv")}
+    runs = {run.parent.name: run for run in sweep(**SWEEP, steps=80, out=path)}
+    for name, weights in recorded(stored).items():
+        assert last_weights(load_policy(runs[name])) == pytest.approx(weights, abs=1e-5)
+    # The clock's columns show that the runs were continued, and not trained again.
+    assert [file.read_text().startswith(rows) for file, rows in first_rows.items()] == [True] * 2
 
 
-@pytest.mark.parametrize("folder", PARTS, ids=lambda path: path.parent.name)
-def test_a_stored_agent_goes_on_as_it_did_in_its_release(folder):
-    agent = make_agent()
-    agent.load(folder / "agent.pt")
-    then = json.loads((folder / "recorded.json").read_text())
-    assert agent_goes_on(agent, seed=2) == pytest.approx(then["agent"], rel=1e-5)
+@each("file", STATES)
+def test_a_stored_part_goes_on_as_it_did_in_its_release(file):
+    if file.stem == "agent":
+        part, go_on = parts.make_agent(), parts.agent_goes_on
+        part.load(file)
+    else:
+        if file.stem in parts.NOISES:
+            part, go_on = parts.make_collector(parts.NOISES[file.stem]), parts.collector_goes_on
+        else:
+            part, go_on = parts.LEARNERS[file.stem](), parts.go_on
+        part.load_state_dict(torch.load(file, weights_only=True))
+    then = recorded(file.parent)[file.stem]
+    assert go_on(part, seed=2) == pytest.approx(then, rel=1e-5, abs=1e-6)

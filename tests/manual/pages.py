@@ -37,7 +37,11 @@ class Block(NamedTuple):
 
 
 def blocks_of(page):
-    tokens = MarkdownIt().parse(page.read_text(encoding="utf-8"))
+    return blocks_in(page.read_text(encoding="utf-8"), page)
+
+
+def blocks_in(text, page):
+    tokens = MarkdownIt().parse(text)
     for before, token in zip([None, *tokens], tokens, strict=False):
         if token.type == "fence":
             mark = before and before.type == "html_block" and NOT_RUN.fullmatch(before.content)
