@@ -100,14 +100,15 @@ def _describe(command: tuple[str, ...], capability: str) -> Compiler:
     gcc = "clang" not in version
     vector_math = None
     if gcc and sys.platform == "linux" and platform.machine() == "x86_64":
+        # Loaded for all to see, and not linked: a compiler may bring a C library that lacks it.
         with suppress(OSError):  # not glibc
-            vector_math = ctypes.CDLL("libmvec.so.1")
+            vector_math = ctypes.CDLL("libmvec.so.1", ctypes.RTLD_GLOBAL)
     return Compiler(
         command=(*command, *FLAGS, *{"AVX2": AVX2, "AVX512": AVX512}.get(capability, ())),
         version=f"{version} {platform.machine()} {platform.libc_ver()}",
         # Only there is it the OpenMP that PyTorch has loaded, and a second one would fight it.
         thread_flags=("-fopenmp",) * (gcc and sys.platform == "linux"),
-        loop_flags=LOOP_FLAGS + GCC_LOOP_FLAGS * gcc + ("-lmvec",) * (vector_math is not None),
+        loop_flags=LOOP_FLAGS + GCC_LOOP_FLAGS * gcc,
         vector_math=vector_math,
     )
 
