@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from modularl_td3.capture.faults import reason
 from modularl_td3.capture.guard import Guard, surroundings
-from modularl_td3.capture.program import Program, Run, build_program, summary
-from modularl_td3.capture.recorder import as_if_compiling, record
+from modularl_td3.capture.program import Program, Run, build_program
+from modularl_td3.capture.recorder import Recording, as_if_compiling, record
 from modularl_td3.capture.threads import alone, capturing, stepping
 from modularl_td3.capture.trace import Trace, trace
 
@@ -122,17 +123,20 @@ class Captured:
         on_meta = [tensor.is_meta for tensor in _flatten(arguments) or before.tensors]
         if on_meta and all(on_meta):
             return self.step(*arguments)
-        refusal = None
+        refusal, rehearsal = None, Recording()
         try:
             with as_if_compiling(), record() as rehearsal:
                 result = self.step(*arguments)
         except Exception as error:
-            refusal = summary(error)
+            refusal = reason(error)
         if refusal is not None:
             before.restore()
-            with record():  # a fault of the step's own is raised here, in its usual words
+            try:
                 result = self.step(*arguments)
-            self._give_up(f"it fails while torch.compiler.is_compiling() is true ({refusal})")
+            except Exception:  # the step's own fault, in its usual words
+                rehearsal.undo()
+                raise
+            self._give_up(refusal)
             return result
 
         after = Guard(self.watch, self._logs)
@@ -169,8 +173,8 @@ class Captured:
                 obstacle = _changing(changes[0])
             elif not all(map(rehearsal.drew_from, traced.generators)):
                 obstacle = "it makes a new random generator on every call (make it beforehand)"
-        except Exception as error:  # the rehearsal ran, so the fault lies with tracing
-            obstacle = f"tracing it failed ({summary(error)})"
+        except Exception as error:
+            obstacle = reason(error)
         if obstacle is not None:
             before.restore()
             self._give_up(obstacle)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from modularl_td3.capture.cpu import CompilerError, compile_for_cpu
 from modularl_td3.capture.cuda import compile_for_cuda
+from modularl_td3.capture.faults import summary
 from modularl_td3.capture.trace import Trace, as_traced
 from modularl_td3.console import notify_once
 
@@ -35,7 +36,7 @@ def build_program(trace: Trace, name: str) -> Program:
     except CompilerError as error:
         notice, consequence = str(error), "traced graphs run"
     except Exception as error:  # compilers fail in many ways, and the graph is still right
-        notice = f"Compiling the {name} failed ({summary(error)})"
+        notice = f"modularl_td3 failed to compile the {name} ({summary(error)})"
     notify_once(f"{notice}, so {consequence} uncompiled, which is slower.")
 
     def interpret(arguments: list[Tensor]) -> list[Tensor]:
@@ -44,8 +45,3 @@ def build_program(trace: Trace, name: str) -> Program:
             return list(trace.graph.forward(*arguments, *trace.state))
 
     return Program(interpret, interpret)
-
-
-def summary(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}"

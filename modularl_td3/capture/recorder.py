@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from modularl_td3.capture.threads import InThisThread
 from modularl_td3.internals import pytorch
 from modularl_td3.internals.pytorch import storage_id, tensors
 
@@ -126,18 +125,13 @@ def record() -> Iterator[Recording]:
 @contextmanager
 def as_if_compiling() -> Iterator[None]:
     """Send libraries down the paths that they keep for `torch.compile`, which read no values."""
-    compiling, validating = before = pytorch.tracing_flags()
-    pytorch.set_tracing_flags(
-        InThisThread(True, elsewhere=compiling), InThisThread(False, elsewhere=validating)
-    )
     torch.clear_autocast_cache()  # a cached cast of a weight would be taken for a constant
     try:
-        with warnings.catch_warnings():  # of Dynamo
+        with pytorch.compiling(), pytorch.without_validation(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"Using lock_\(\) inside a compiled graph")
             yield
     finally:
         torch.clear_autocast_cache()
-        pytorch.set_tracing_flags(*before)
 
 
 class _Functions(TorchFunctionMode):

@@ -60,13 +60,3 @@ def _turn() -> Iterator[None]:
             yield
     finally:
         _waiting.discard(get_ident())
-
-
-class InThisThread:
-    """Stands in for a global flag: `value` in the thread that made it, and as before in others."""
-
-    def __init__(self, value: bool, *, elsewhere: object) -> None:
-        self._value, self._elsewhere, self._thread = value, elsewhere, get_ident()
-
-    def __bool__(self) -> bool:
-        return self._value if get_ident() == self._thread else bool(self._elsewhere)

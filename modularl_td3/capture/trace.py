@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from modularl_td3.capture.faults import Obstacle
 from modularl_td3.capture.recorder import Recording, as_if_compiling, record
 from modularl_td3.capture.tracer import Tracer
 from modularl_td3.internals.pytorch import storage_id
@@ -92,7 +93,7 @@ def _lift_state(graph: fx.Graph, constants: dict[str, Any], recording: Recording
         whole = None
         if len(views) > 1 and recording.wrote(tensors[0]):
             if len({tensor.dtype for tensor in tensors}) > 1:
-                raise NotImplementedError("it writes to memory that holds several dtypes")
+                raise Obstacle("it writes to memory that holds several dtypes")
             whole = add_input(tensors[0].new_empty(0).set_(tensors[0].untyped_storage()))
         for (view, nodes), tensor in zip(views.items(), tensors, strict=True):
             if whole is None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils.weak import WeakIdKeyDictionary
 
+from modularl_td3.capture.faults import Obstacle
 from modularl_td3.internals import pytorch
 
 aten = torch.ops.aten
@@ -41,12 +42,12 @@ class Tracer:
             with self.watching():
                 return composite(*args, **kwargs)
         if torch.Tag.data_dependent_output in operation.tags:
-            raise NotImplementedError(f"{operation} reads a tensor's values")
+            raise Obstacle(f"{operation} reads a tensor's values")
         if operation is aten.lift_fresh.default:  # of `torch.tensor`, which each run must copy
             operation = aten.lift_fresh_copy.default
         changed = pytorch.written(operation, pytorch.arguments(operation, args, kwargs))
         if not self._copied.isdisjoint(_storages(changed)):
-            raise NotImplementedError("it writes to a NumPy array (make its tensor beforehand)")
+            raise Obstacle("it writes to a NumPy array (make its tensor beforehand)")
 
         named = {name: self._argument(value) for name, value in kwargs.items()}
         node = self.graph.call_function(operation, tuple(self._argument(args)), named)
@@ -65,9 +66,7 @@ class Tracer:
             if memory == _storages(value):
                 return node
             if not self._own.isdisjoint(_storages(value)):
-                raise NotImplementedError(
-                    "a result is passed on behind PyTorch's back, as by `.data =`"
-                )
+                raise Obstacle("a result is passed on behind PyTorch's back, as by `.data =`")
         elif not isinstance(value, torch.Generator):
             return value
         name = self._names.setdefault(id(value), f"constant_{len(self._names)}")

@@ -3,11 +3,14 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
+from threading import get_ident
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
+
+from modularl_td3.internals.patching import replaced
 
 Handler = Callable[[Any, tuple, dict[str, Any]], Any]
 
@@ -114,13 +117,30 @@ def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 
 
-def tracing_flags() -> tuple[Any, Any]:
-    """Return whether PyTorch is compiling, and whether distributions validate their arguments."""
-    return torch.compiler._is_compiling_flag, Distribution._validate_args
+def compiling() -> AbstractContextManager:
+    """Make `torch.compiler.is_compiling()` true in this thread.
+
+    The one public way is to run inside a backend of `torch.compile`, which rewinds the random
+    generators afterwards.
+    """
+    if torch.__version__ >= "2.16.0.dev0":
+        return torch.compiler._compile_session_context()
+    return _in_this_thread(torch.compiler, "_is_compiling_flag", True)
 
 
-def set_tracing_flags(compiling: Any, validating: Any) -> None:
-    torch.compiler._is_compiling_flag, Distribution._validate_args = compiling, validating
+def without_validation() -> AbstractContextManager:
+    """Keep this thread's distributions from checking their arguments, which reads values."""
+    return _in_this_thread(Distribution, "_validate_args", False)
+
+
+def _in_this_thread(owner: object, flag: str, value: bool) -> AbstractContextManager:
+    elsewhere, thread = getattr(owner, flag), get_ident()
+
+    class Flag:
+        def __bool__(self) -> bool:
+            return value if get_ident() == thread else bool(elsewhere)
+
+    return replaced(owner, flag, Flag())
 
 
 @cache

@@ -6,9 +6,10 @@ import pytest
 import torch
 from torch import nn
 
-from modularl_td3.capture import Captured, captured
+from modularl_td3.capture import Captured, captured, recorder
 from modularl_td3.capture.cuda import compile_kernels
 from modularl_td3.capture.trace import trace
+from modularl_td3.internals import pytorch
 
 
 class Regression(nn.Module):
@@ -246,8 +247,17 @@ class TestAsIfCompiling:
             if torch.compiler.is_compiling():
                 raise RuntimeError("not under a compiler")
 
-        with pytest.warns(UserWarning, match="runs eagerly.*not under a compiler"):
+        with pytest.warns(UserWarning, match="is true.*not under a compiler.*test_captured.py"):
             Captured(refuse, name="step")()
+        assert state == 1
+
+    @pytest.mark.parametrize("name", ["compiling", "arguments", "composite", "storage_id"])
+    def test_a_fault_of_the_capture_is_reported_as_ours(self, name, monkeypatch):
+        monkeypatch.setattr(pytorch, name, None)  # as if PyTorch had dropped what it stands for
+        monkeypatch.setattr(recorder, "storage_id", pytorch.storage_id)
+        state = torch.zeros(())
+        with pytest.warns(UserWarning, match="modularl_td3 failed to capture it.*fault is ours"):
+            Captured(lambda: state.add_(1), name="step")()
         assert state == 1
 
     def test_a_captured_step_inside_another_joins_its_graph(self):

@@ -71,7 +71,7 @@ def test_a_failed_trace_undoes_its_step(fails, monkeypatch):
         return noise
 
     monkeypatch.setattr(trace, "_tidy", lambda *_: 1 / 0)
-    with pytest.warns(UserWarning, match="tracing it failed"):
+    with pytest.warns(UserWarning, match="cannot be traced|division by zero"):
         noise = Captured(step, name="step")()
     assert count == 1
     assert noise == torch.rand((), generator=torch.Generator().manual_seed(0))

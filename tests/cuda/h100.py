@@ -1,8 +1,9 @@
 """Inductor's CUDA code for a trace that was taken on the CPU, and its binaries for an H100."""
 
 import copy
-import re
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from unittest import mock
 
@@ -11,14 +12,15 @@ import triton
 from torch import fx
 from torch._dynamo.device_interface import CudaInterface
 from torch._inductor import config, scheduler
-from torch._inductor.codecache import PyCodeCache
 from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime import triton_helpers
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._subclasses.fake_tensor import FakeTensorMode
 from triton.backends.compiler import GPUTarget
 
 from modularl_td3.console import quietly
 from modularl_td3.internals.inductor import compile_graph
+from tests.cuda.modules import load
 
 GPU = torch.device("cuda:0")
 PROPERTIES = SimpleNamespace(
@@ -96,9 +98,9 @@ def lower(trace):
 
 def build(source):
     """Return each kernel's machine code, for the first of the block sizes that would be tried."""
-    binaries = {}
-    with pretended():
-        for name, code in re.findall(r"async_compile\.triton\('(\w+)', '''(.*?)'''", source, re.S):
-            tuner = getattr(PyCodeCache.load(code), name)
-            binaries[name] = tuner._precompile_config(tuner.configs[0]).kernel.asm["cubin"]
-    return binaries
+    with pretended(), TemporaryDirectory() as folder:
+        return {
+            name: tuner._precompile_config(tuner.configs[0]).kernel.asm["cubin"]
+            for name, tuner in load(source, Path(folder)).items()
+            if isinstance(tuner, CachingAutotuner)
+        }

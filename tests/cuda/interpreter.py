@@ -4,23 +4,20 @@ Triton chooses its interpreter as it is imported, so this is a program of its ow
 `TRITON_INTERPRET=1 python -m tests.cuda.interpreter JOBS RESULTS`.
 """
 
-import runpy
 import sys
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from types import SimpleNamespace
-from unittest import mock
 
 import numpy as np
 import torch
 import triton.language as tl
 from scipy import special
-from torch._inductor import async_compile, runtime
-from torch._inductor.runtime import triton_helpers
+from torch._inductor.runtime import triton_helpers, triton_heuristics
 from torch._inductor.runtime.triton_heuristics import GridExpr
 from triton.runtime.interpreter import TensorHandle
+
+from tests.cuda.modules import load
 
 BLOCKS = {"XBLOCK": 64, "YBLOCK": 32, "ZBLOCK": 8, "R0_BLOCK": 256, "R1_BLOCK": 16}
 ON_THE_CPU = {
@@ -73,18 +70,9 @@ def tuned(*, inductor_meta, **_):
 
 def run(source, inputs, noise, folder):
     """Return the results, and after them the inputs and the generator as the step left them."""
-
-    def load_kernel(name, code, **_):
-        file = folder / f"{len(list(folder.iterdir()))}.py"  # Triton reads the source from there
-        file.write_text(code)
-        return runpy.run_path(str(file))[name]
-
     for on_cuda, on_cpu in ON_THE_CPU.items():
         source = source.replace(on_cuda, on_cpu)
-    compiler = SimpleNamespace(triton=load_kernel, wait=lambda _: None)
-    module = {"nullcontext": nullcontext, "__name__": "lowered"}
-    with mock.patch.object(async_compile, "AsyncCompile", lambda: compiler):
-        exec(source, module)
+    module = load(f"from contextlib import nullcontext\n{source}", folder)
     torch.set_rng_state(noise)
     with np.errstate(all="ignore"):  # masked lanes hold anything
         return [*module["call"](list(inputs)), *inputs, torch.get_rng_state()]
@@ -93,9 +81,8 @@ def run(source, inputs, noise, folder):
 def main(jobs, results):
     triton_helpers.libdevice = Libdevice()
     triton_helpers.set_driver_to_gpu = lambda: None
-    runtime.triton_heuristics = SimpleNamespace(
-        pointwise=tuned, reduction=tuned, persistent_reduction=tuned, foreach=tuned
-    )
+    for kind in "pointwise", "reduction", "persistent_reduction", "foreach":
+        setattr(triton_heuristics, kind, tuned)
     outcomes = []
     for job in torch.load(jobs):
         with TemporaryDirectory() as folder:

@@ -1,4 +1,5 @@
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -71,16 +72,21 @@ def test_lists_are_copied():
 
 
 def test_the_flags_are_those_that_pytorch_reads():
-    before = pytorch.tracing_flags()
-    pytorch.set_tracing_flags(True, False)
-    try:
-        assert torch.compiler.is_compiling()
-        torch.distributions.Normal(0.0, -1.0)
-        pytorch.set_tracing_flags(False, True)
-        with pytest.raises(ValueError, match="scale"):
+    def flags():
+        return bool(torch.compiler.is_compiling()), validates()
+
+    def validates():
+        try:
             torch.distributions.Normal(0.0, -1.0)
-    finally:
-        pytorch.set_tracing_flags(*before)
+        except ValueError:
+            return True
+        return False
+
+    torch.distributions.Distribution.set_default_validate_args(True)
+    with pytorch.compiling(), pytorch.without_validation(), ThreadPoolExecutor() as other_thread:
+        assert flags() == (True, False)
+        assert other_thread.submit(flags).result() == (False, True)
+    assert flags() == (False, True)
 
 
 def test_hooks_are_found():
