@@ -1,13 +1,13 @@
 # Each target builds the virtual environment that it needs.
 PYTHON ?= python3
 VENV ?= .venv
-TORCH ?= torch
+TESTS ?= test
 ARGS ?= Pendulum-v1
 
 BIN = $(VENV)/bin
 PYTEST = OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses 2
 
-.PHONY: train test quick slow lint docs reference oldest cuda-dry-run gpu-check
+.PHONY: train test quick slow lint docs reference newest oldest cuda-dry-run gpu-check
 
 train: $(VENV)/.has-mujoco
 	$(BIN)/modularl-td3 train $(ARGS)
@@ -33,8 +33,10 @@ docs: $(VENV)/.has-docs
 reference: $(VENV)/.has-docs
 	$(BIN)/python -m docgen
 
+newest: $(VENV)/.has-newest
+
 oldest:
-	$(MAKE) test VENV=.venv-oldest PINS="--constraint tests/oldest.txt"
+	$(MAKE) $(TESTS) VENV=.venv-oldest PINS="--constraint tests/oldest.txt"
 
 cuda-dry-run: $(VENV)/.has-dev
 	$(PYTEST) tests/cuda -m "not cuda"
@@ -44,5 +46,5 @@ gpu-check: $(VENV)/.has-dev
 
 $(VENV)/.has-%: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --no-compile $(PINS) "$(TORCH)" --editable ".[$*]"
+	$(BIN)/pip install --quiet --no-compile $(PINS) --editable ".[$*]"
 	touch $@
