@@ -33,7 +33,8 @@ typedef int Lanes __attribute__((vector_size(4 * LANES)));
 typedef float Panel[DEPTH][WIDTH];
 
 INLINE Index least(Index a, Index b) { return a < b ? a : b; }
-INLINE Vector& vector_at(const float* address) { return *(Vector*)address; }
+// No function: Clang takes a reference to a vector for aligned, whatever its type says.
+#define vector_at(address) (*(Vector*)(address))
 
 struct Matrix {
   float* data;

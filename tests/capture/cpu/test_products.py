@@ -1,4 +1,5 @@
 import itertools
+import shutil
 
 import pytest
 import torch
@@ -77,3 +78,14 @@ def test_every_route_of_a_compiled_product_agrees_with_pytorch():
         }
 
     assert_agrees(step, lambda: [torch.randn(5, 9), torch.randn(2, 7, 3)])
+
+
+@pytest.mark.parametrize("name", ["g++", "clang++", "x86_64-conda-linux-gnu-g++"])
+def test_each_compiler_builds_unaligned_products_and_vector_maths(name, monkeypatch):
+    if not shutil.which(name):
+        pytest.skip(f"needs {name}")
+    monkeypatch.setenv("CXX", name)
+    assert_agrees(
+        lambda x, w: {"y": (x[1:, 1:] @ w[:, 1:]).tanh().exp()},
+        lambda: [torch.randn(40, 38), torch.randn(37, 68)],
+    )
