@@ -21,6 +21,7 @@ TOPICS: dict[str, dict[str, str]] = {
         "actor_parameters critic_parameters phases "
         "combine_next_values critic_distance actor_objective "
         "act target_act smooth_action unit_action q_values target_q_values frozen_q_values "
+        "joined_q_values q_and_next_values act_and_values "
         "bootstrap value_result actor_result gamma policy_noise noise_clip",
         "ModernTD3Loss": "",
         "CategoricalTD3Loss": "combine_next_values critic_distance",
@@ -30,7 +31,7 @@ TOPICS: dict[str, dict[str, str]] = {
         "SoftUpdate": "step tau",
     },
     "learners": {
-        "Learner": f"update learn {STATE} loss lr tau batch_size",
+        "Learner": f"update learn reset_optimizers {STATE} loss lr max_grad_norm tau batch_size",
         "Phase": "",
         "TD3Learner": "policy_delay",
         "TD3Stepper": "",
@@ -46,6 +47,7 @@ TOPICS: dict[str, dict[str, str]] = {
         "Architecture": "from_env for_actor for_critic input_keys observation_keys "
         "observation_size action_size flatten",
         "make_actor": "",
+        "make_gaussian_actor": "",
         "make_critic": "",
         "make_q_network": "",
         "make_categorical_actor": "",

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from modularl_td3.modules.exploration import EpsilonGreedy as EpsilonGreedy
     from modularl_td3.modules.exploration import GaussianNoise as GaussianNoise
     from modularl_td3.modules.exploration import OUNoise as OUNoise
+    from modularl_td3.modules.gaussian import make_gaussian_actor as make_gaussian_actor
     from modularl_td3.modules.history import HistoryWindow as HistoryWindow
     from modularl_td3.modules.images import share_encoders as share_encoders
     from modularl_td3.modules.networks import make_actor as make_actor
@@ -131,6 +132,7 @@ _HOMES = {
     "make_categorical_actor": "modules.networks",
     "make_critic": "modules.networks",
     "make_env": "envs.make",
+    "make_gaussian_actor": "modules.gaussian",
     "make_q_network": "modules.networks",
     "make_td7_actor": "modules.td7",
     "make_td7_critic": "modules.td7",

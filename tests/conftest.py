@@ -6,6 +6,7 @@ import torch
 from hypothesis import settings
 
 from modularl_td3 import console
+from modularl_td3.capture import Captured
 
 pytest_plugins = ["tests.manual.fixtures"]
 
@@ -50,6 +51,16 @@ def no_compiler(monkeypatch):
     """Captured steps are traced, and their graphs run uncompiled."""
     importlib.import_module("torch._inductor.config")  # it reads CXX once, for all later tests
     monkeypatch.setenv("CXX", "no-such-compiler")
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """The names of the steps that were captured, once for each time. Audits do not count."""
+    names, capture = [], Captured._capture
+    monkeypatch.setattr(
+        Captured, "_capture", lambda self, *rest: names.append(self.name) or capture(self, *rest)
+    )
+    return names
 
 
 def pytest_ignore_collect(collection_path):

@@ -7,9 +7,8 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 
-from modularl_td3.columns import Columns, flat
 from modularl_td3.errors import InputError
-from modularl_td3.objectives.params import point_at
+from modularl_td3.objectives.support.params import Tensors, point_at, tensors_in
 from modularl_td3.objectives.td3 import TD3Loss
 
 
@@ -41,14 +40,14 @@ class PlainLoss(TD3Loss):
 
     def target_modules(self) -> list[nn.Module]:
         """Return the target actor and critics, as modules that view the targets' memory."""
-        critics = flat(self.target_qvalue_network_params)
+        critics = tensors_in(self.target_qvalue_network_params)
         return [
-            _view(self.actor_network, flat(self.target_actor_network_params)),
-            *(_view(one.network, one.part_of(critics)) for one in self._critics.members),
+            _view(self.actor_network, tensors_in(self.target_actor_network_params)),
+            *(_view(one, self._critics.part(critics, n)) for n, one in enumerate(self.critics)),
         ]
 
 
-def _view(network: TensorDictModule, tensors: Columns) -> nn.Module:
+def _view(network: TensorDictModule, tensors: Tensors) -> nn.Module:
     view = copy.deepcopy(network).requires_grad_(False).eval()
     point_at(view, tensors)
     return view.module

@@ -12,13 +12,13 @@ from torch.optim import Optimizer
 from torchrl.data import Bounded
 from torchrl.envs.utils import ExplorationType, set_exploration_type
 
-from modularl_td3 import checks
+from modularl_td3 import checks, defaults
 from modularl_td3.agents import saving
 from modularl_td3.agents.plain_loss import PlainLoss
 from modularl_td3.errors import InputError
 from modularl_td3.learners.td3 import TD3Learner
 from modularl_td3.modules.exploration import GaussianNoise
-from modularl_td3.objectives.functional import evaluating
+from modularl_td3.objectives.support.functional import evaluating
 
 LOG_EVERY = 100  # calls of `observe`
 
@@ -76,11 +76,11 @@ class TD3:
         gamma: float = 0.99,
         batch_size: int = 32,
         learning_starts: int = 0,
-        tau: float = 0.005,
+        tau: float = defaults.TAU,
         exploration_noise: float = 0.1,
         policy_noise: float = 0.2,
         noise_clip: float = 0.5,
-        policy_frequency: int = 2,
+        policy_frequency: int = defaults.POLICY_DELAY,
         device: str | torch.device = "cpu",
         burning_action_func: Callable[[Tensor], Tensor] | None = None,
         writer: Any = None,

@@ -1,30 +1,39 @@
 """`Captured`: a function that compiles itself, and knows when its graph is out of date."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
 
-from torch import Tensor
-
-from modularl_td3.capture.faults import reason
+from modularl_td3.capture import faults
 from modularl_td3.capture.guard import Guard, surroundings
-from modularl_td3.capture.program import Program, Run, build_program
-from modularl_td3.capture.recorder import Recording, as_if_compiling, record
+from modularl_td3.capture.program import build_program
 from modularl_td3.capture.threads import alone, capturing, stepping
-from modularl_td3.capture.trace import Trace, trace
+from modularl_td3.capture.trace import as_graph
+from modularl_td3.capture.tracer import Tracer
+from modularl_td3.capture.values import Structured, Value, flatten, signature, unflatten
+from modularl_td3.capture.watch import Watch
+from modularl_td3.errors import RunError
 
-Value = Tensor | dict[Any, Tensor]
+# Captures beyond this many, and one more for so many calls, cost more than they save.
+MOST_VARIANTS, CALLS_FOR_ANOTHER = 16, 1000
+AUDIT_GROWTH, MOST_CALLS_BETWEEN_AUDITS = 8, 2**15
 
-MOST_VARIANTS = 16  # of shapes and settings; beyond this, compiling costs more than it saves
+_python_runs = 0  # of all steps. Each may have changed what another one reads.
 
 
-class Variant(NamedTuple):
+@dataclass(eq=False)
+class Variant:
+    """The graph for one signature of the arguments, and one state of what the step reads."""
+
+    signature: tuple
     guard: Guard
-    graph: tuple  # equal for two traces that do the same to the same memory
-    held: tuple  # so that nothing else gets the addresses in `graph`
-    program: "_Structured"
+    description: str
+    held: list[Any]  # so that nothing else gets the memory that the description names
+    program: Structured
+    calls: int = 1
+    next_audit: int = 1
 
 
 class Captured:
@@ -33,243 +42,208 @@ class Captured:
     Arguments are tensors or flat dicts of tensors, and stay unchanged. The result is None, a tensor
     or such a dict, and carries no gradient. `step` may change the tensors it closes over in place.
 
-    Python values are baked into the graph. It is captured anew for arguments of another shape,
-    under another default dtype, autocast, gradient mode or interaction type, and when something in
-    `watch` changes: an attribute, tensor, submodule or hook, however deep in containers, closures
-    and plain objects. A step that a graph cannot repeat runs eagerly, after a warning that says
-    why.
+    - Capture. The step runs once, traced and watched. If a graph can repeat it, its work on
+      tensors is undone and done by that graph. If not, the step runs eagerly, after a warning.
+    - Guard. A graph serves only while each Python value that the step read is unchanged.
+    - Audit. The second call, and ever fewer later ones, are traced again and must be the same.
 
-    `watch` takes any objects. Not watched are: the attributes that a class or an object names in
-    its `unwatched_attributes`, a tuple of strings; lists that turn out to be logs; schedulers, and
-    optimisers that the step does not use; the contents of containers above 1000 entries and of
-    arrays above 64 KiB; globals and class attributes; and, unless `watch` names them, the insides
-    of installed libraries' plain objects and of plain objects that a function is bound to.
-
-    While it is captured, `step` finds `torch.compiler.is_compiling()` true and the distributions'
-    argument validation off, and the steps of other threads wait.
+    So the step's Python runs at most once in a call. While traced, it finds
+    `torch.compiler.is_compiling()` true, and the steps of other threads wait.
     """
 
-    def __init__(
-        self,
-        step: Callable[..., Any],
-        *,
-        name: str,
-        watch: Iterable[object] = (),
-        enabled: bool = True,
-    ) -> None:
-        self.step = step
-        self.name = name
-        self.watch = list(watch)
-        self.enabled = enabled
-        self._guard: Guard | None = None
-        self._variants: dict[tuple, Variant] = {}
-        self._current: dict[tuple, _Structured] = {}  # the variants of `_guard`
-        self._logs: set[str] = set()  # paths, as the guard has them
-        self._idle_optimizers: set[str] = set()
-        self._unsettled = False  # whether the last rehearsal changed what is watched
-        self._repeating = False
-        self._repeated: Callable[..., Any] | None = None
+    def __init__(self, step: Callable[..., Any], *, name: str, enabled: bool = True) -> None:
+        self.step, self.name, self.enabled = step, name, enabled
+        self.variants: list[Variant] = []  # the latest to be used comes first
+        self._calls = self._captures = 0
+        self._effects: list[str] = []  # of the last capture
+        self._repeating = self._undisturbed = False
+        self._repeated: Variant | None = None
+        self._checked_at = (0, 0)  # `_python_runs` and `_calls`
 
     def __call__(self, *arguments: Value) -> Any:
         if capturing():  # as a part of another step, whose graph takes this one in
             return self.step(*arguments)
         with stepping:
-            if self._repeated is not None:
-                return self._repeated(arguments)
-            if not self.enabled:
-                return self.step(*arguments)
-            program = self._find(arguments)
-            if program is None:
+            self._calls += 1
+            if (variant := self._repeated) is not None:
+                if self._checked_at[0] == _python_runs and variant.calls != variant.next_audit:
+                    variant.calls += 1
+                    return variant.program.repeat(arguments)
+                self._end_repeats(self._calls - 1)
+            variant = self._find(arguments)
+            if self.enabled and (variant is None or variant.calls == variant.next_audit):
                 with alone():
-                    if not self.enabled:  # another thread may have been here first
-                        return self.step(*arguments)
-                    program = self._find(arguments)
-                    if program is None:
-                        return self._capture(arguments)
+                    variant = self._find(arguments)  # another thread may have been here first
+                    if self.enabled:
+                        return self._trace(arguments, variant)
+            if variant is None:
+                _note_python_run()
+                return self.step(*arguments)
             if self._repeating:
-                self._repeated = program.repeat
-            return program.run(arguments)
+                self._repeated, self._checked_at = variant, (_python_runs, self._calls)
+            variant.calls += 1
+            return variant.program.run(arguments)
 
     @contextmanager
-    def repeating(self) -> Iterator[None]:
-        """Check only the block's first call. The rest must have its shapes and its modules."""
-        self._repeating = True
+    def repeating(self, *, undisturbed: bool = True) -> Iterator[None]:
+        """Check the guard only at the block's start, and after any step has run its Python.
+
+        All calls in the block must have arguments of one shape. Unless it is `undisturbed`, other
+        code runs between them, and it is an error if that has changed what the step reads.
+        """
+        self._repeating, self._undisturbed = True, undisturbed
         try:
             yield
+            self._end_repeats(self._calls)
         finally:
             self._repeating, self._repeated = False, None
 
+    def give_up(self, obstacle: str) -> None:
+        """Run eagerly from now on. If the step itself says so, that includes the present call."""
+        if self.enabled:
+            self.enabled, self.variants = False, []
+            warnings.warn(
+                f"The {self.name} runs eagerly, which is slower: {obstacle}.", stacklevel=4
+            )
+
     def __getstate__(self) -> dict[str, Any]:
         """A copy has other tensors, so it starts without graphs."""
-        return vars(Captured(self.step, name=self.name, watch=self.watch, enabled=self.enabled))
+        return vars(Captured(self.step, name=self.name, enabled=self.enabled))
 
-    def _new_guard(self) -> Guard:
-        return Guard(self.watch, self._logs | self._idle_optimizers)
+    def _find(self, arguments: tuple[Value, ...]) -> Variant | None:
+        wanted = _signature(arguments) if self.enabled else None
+        for variant in self.variants if self.enabled else ():
+            if variant.signature == wanted and variant.guard.holds():
+                if variant is not self.variants[0]:
+                    self.variants = [variant, *(one for one in self.variants if one is not variant)]
+                return variant
+        return None
 
-    def _find(self, arguments: tuple[Value, ...]) -> "_Structured | None":
-        if self._guard is None or not self._guard.holds():
-            self._guard, self._current = self._new_guard(), {}
-        signature = _signatures(arguments)
-        program = self._current.get(signature)
-        if program is None:
-            variant = self._variants.get((self._guard.key, signature))
-            if variant is not None and variant.guard.arrays_hold():  # a graph may share theirs
-                program = self._current[signature] = variant.program
-        return program
+    def _end_repeats(self, calls: int) -> None:
+        variant, self._repeated = self._repeated, None
+        runs, checked = self._checked_at
+        unchecked = not self._undisturbed and runs == _python_runs and calls > checked
+        if variant and unchecked and not variant.guard.holds():
+            raise RunError(faults.changed_unseen(self.name, variant.guard.changes()))
 
-    def _capture(self, arguments: tuple[Value, ...]) -> Any:
-        before = Guard(self.watch, self._logs)
-        # A module may keep a template of its layers there, as TorchRL's multi-agent ones do.
-        on_meta = [tensor.is_meta for tensor in _flatten(arguments) or before.tensors]
-        if on_meta and all(on_meta):
-            return self.step(*arguments)
-        refusal, rehearsal = None, Recording()
+    def _trace(self, arguments: tuple[Value, ...], audited: Variant | None) -> Any:
+        """Run the step's Python: for a new variant, or to audit one."""
+        tracer, watch, shape = Tracer(flatten(arguments)), Watch(), []
+
+        def step(*tensors: Any) -> list[Any]:
+            given = unflatten(arguments, tensors)
+            result = self.step(*given)
+            shape.append(dict.fromkeys(result) if isinstance(result, dict) else result is not None)
+            return flatten([result])
+
+        failure = None
         try:
-            with as_if_compiling(), record() as rehearsal:
-                result = self.step(*arguments)
-        except Exception as error:
-            refusal = reason(error)
-        if refusal is not None:
-            before.restore()
-            try:
-                result = self.step(*arguments)
-            except Exception:  # the step's own fault, in its usual words
-                rehearsal.undo()
+            with nullcontext() if audited else watch.following(self.step):
+                results = tracer.run(step)
+            if any(map(tracer.recording.wrote, [*tracer.arguments, *flatten(arguments)])):
+                raise faults.Obstacle("it changes the memory of one of its arguments (pass a copy)")
+        except BaseException as error:
+            tracer.recording.undo()
+            if not isinstance(error, Exception):
                 raise
-            self._give_up(refusal)
-            return result
+            failure = faults.reason(error)
+        if failure is not None:
+            return self._run_again(arguments, tracer, None if audited else watch, failure)
 
-        after = Guard(self.watch, self._logs)
-        logs = after.appended(before)
-        self._logs |= logs
-        changes = [path for path in after.changes(before) if not _within(path, logs)]
-        obstacle = rehearsal.obstacle
-        if any(map(rehearsal.wrote, _flatten(arguments))):
-            obstacle = "it changes the memory of one of its arguments (pass a copy)"
-        elif changes and self._unsettled:
-            obstacle = _changing(changes[0])
-        elif len(self._variants) >= MOST_VARIANTS:
-            obstacle = self._too_many_variants()
-        self._unsettled = bool(changes)
-        if obstacle is not None:
-            self._give_up(obstacle)
-        # New state cannot be undone, so this call stands, and the next one is captured.
-        if obstacle is not None or changes or len(after.tensors) != len(before.tensors):
-            return result
-
-        rehearsal.undo()
-        self._idle_optimizers = {
-            path
-            for path, optimizer in after.optimizers.items()
-            if not any(rehearsal.wrote(w) for g in optimizer.param_groups for w in g["params"])
-        }
-        before = self._new_guard()
-        try:
-            traced = trace(
-                lambda *tensors: _flatten([self.step(*_unflatten(arguments, tensors))]),
-                _flatten(arguments),
-            )
-            if changes := self._new_guard().changes(before):
-                obstacle = _changing(changes[0])
-            elif not all(map(rehearsal.drew_from, traced.generators)):
-                obstacle = "it makes a new random generator on every call (make it beforehand)"
-        except Exception as error:
-            obstacle = reason(error)
-        if obstacle is not None:
-            before.restore()
-            self._give_up(obstacle)
-            return self.step(*arguments)
-        return self._add_variant(before, traced, arguments, result).run(arguments)
-
-    def _add_variant(
-        self, guard: Guard, traced: Trace, arguments: tuple[Value, ...], result: Value | None
-    ) -> "_Structured":
-        graph = (
-            traced.graph.code,
-            list(map(id, traced.generators)),
-            traced.used,
-            tuple(map(_signature, arguments)),
-            list(result) if isinstance(result, dict) else None,
-            [(t.data_ptr(), t.shape, t.stride(), t.dtype) for t in traced.state],
-        )
-        twin = next((v for v in reversed(self._variants.values()) if v.graph == graph), None)
-        if twin is None:
-            program = _Structured(build_program(traced, self.name), traced.used, arguments, result)
+        if audited:
+            program = self._audit(audited, tracer)
         else:
+            program = self._capture(arguments, shape[0], tracer, watch)
+        if program is None:  # what the step has done stands
+            _note_python_run()
+            return unflatten(shape, results)[0] if shape[0] is not False else None
+        return program.run(arguments)
+
+    def _capture(
+        self, arguments: tuple[Value, ...], shape: Any, tracer: Tracer, watch: Watch
+    ) -> Structured | None:
+        changes = watch.guard.changes()
+        effects, before = faults.effects(changes, watch.outside), self._effects
+        self._effects, self._captures = effects, self._captures + 1
+        # A step may set something up in any way, but not the same thing twice in a row.
+        repeated = [effect for effect in effects if effect in before]
+        obstacle = tracer.recording.obstacle or watch.fault
+        obstacles = [obstacle, *repeated] if repeated or not effects else []
+        if self._captures > MOST_VARIANTS + self._calls // CALLS_FOR_ANOTHER:
+            latest = self.variants[0].guard.changes() if self.variants else changes
+            obstacles.append(faults.keeps_changing(latest))
+        for reason in filter(None, obstacles):
+            self.give_up(reason)
+        # A resumed run fills its caches anew, in a call that the first run compiled.
+        fills_caches = all(map(faults.sets_up, changes)) and not (
+            watch.outside or tracer.keeps_data()
+        )
+        if obstacle or not self.enabled or (effects and not fills_caches):
+            return None
+        tensors = [*tracer.arguments, *flatten(filter(_is_tensor, tracer.constants))]
+        if tensors and all(tensor.is_meta for tensor in tensors):
+            self._captures -= 1
+            return None
+
+        description = repr(shape) + tracer.description()
+        twin = next((one for one in self.variants if one.description == description), None)
+        try:
+            trace = as_graph(tracer, tracer.kept() if effects else {})
+        except Exception as error:
+            self.give_up(faults.reason(error))
+            return None
+        tracer.recording.undo()
+        if twin is not None and twin.signature == _signature(arguments):
             program = twin.program
-            self._logs |= guard.appended(twin.guard)  # they grew, and the step did not care
-        self._guard = guard = self._new_guard()
-        self._current = {}
-        held = (traced.graph, traced.state)
-        self._variants[guard.key, _signatures(arguments)] = Variant(guard, graph, held, program)
+        else:
+            program = Structured(build_program(trace, self.name), trace.used, arguments, shape)
+        if effects:
+            _note_python_run()
+        else:
+            held = tracer.constants
+            variant = Variant(_signature(arguments), watch.guard, description, held, program)
+            self.variants = [variant, *self.variants[: MOST_VARIANTS - 1]]
         return program
 
-    def _too_many_variants(self) -> str:
-        changes = self._new_guard().changes(next(reversed(self._variants.values())).guard)
-        if not changes:
-            return "its arguments' shapes keep changing (use batches of one size)"
-        return (
-            f"attributes such as {changes[0]} keep changing (keep changing numbers in tensors, and "
-            "name attributes that the step does not read in their owner's `unwatched_attributes`)"
-        )
+    def _audit(self, variant: Variant, tracer: Tracer) -> Structured | None:
+        same = variant.description.endswith(tracer.description()) and variant.guard.holds()
+        if not (same and tracer.recording.obstacle is None and self.enabled):
+            if variant.calls > 1:
+                tracer.recording.undo()
+                raise RunError(faults.changed_unseen(self.name, variant.guard.changes()))
+            self.give_up(tracer.recording.obstacle or faults.DIFFERS)
+            return None
+        tracer.recording.undo()
+        variant.calls += 1
+        growing, steady = variant.calls * AUDIT_GROWTH, variant.calls + MOST_CALLS_BETWEEN_AUDITS
+        variant.next_audit = min(growing, steady)
+        return variant.program
 
-    def _give_up(self, obstacle: str) -> None:
-        self.enabled = False
-        warnings.warn(f"The {self.name} runs eagerly, which is slower: {obstacle}.", stacklevel=4)
-
-
-def _changing(path: str) -> str:
-    return f"it changes {path} on every call (keep it in a buffer, and change that in place)"
-
-
-def _within(path: str, containers: set[str]) -> bool:
-    return any(path == other or path.startswith(f"{other}[") for other in containers)
-
-
-def _signatures(arguments: tuple[Value, ...]) -> tuple:
-    return (surroundings(), *map(_signature, arguments))
-
-
-def _signature(value: Value) -> tuple:
-    if isinstance(value, Tensor):
-        return (value.shape, value.dtype, value.device)
-    return tuple([(key, t.shape, t.dtype, t.device) for key, t in value.items()])
-
-
-def _flatten(values: Iterable[Value | None]) -> list[Tensor]:
-    tensors: list[Tensor] = []
-    for value in values:
-        if isinstance(value, dict):
-            tensors += value.values()
-        elif value is not None:
-            tensors.append(value)
-    return tensors
+    def _run_again(
+        self, arguments: tuple[Value, ...], tracer: Tracer, watch: Watch | None, failure: str
+    ) -> Any:
+        """After a trace has failed, and its work on tensors has been undone."""
+        changes = watch.guard.changes() if watch else []
+        _note_python_run()
+        try:
+            result = self.step(*arguments)
+        except Exception:  # the step's own fault, in its usual words
+            tracer.recording.undo()
+            raise
+        if not all(map(faults.sets_up, changes)):
+            raise RunError(faults.ran_twice(self.name, failure, changes))
+        self.give_up(failure)
+        return result
 
 
-def _unflatten(like: Iterable[Value], tensors: Iterable[Tensor]) -> list[Value]:
-    rest = iter(tensors)
-    return [{key: next(rest) for key in v} if isinstance(v, dict) else next(rest) for v in like]
+def _note_python_run() -> None:
+    global _python_runs
+    _python_runs += 1
 
 
-class _Structured:
-    """A program that takes and returns what the step does."""
+def _signature(arguments: tuple[Value, ...]) -> tuple:
+    return (surroundings(), *map(signature, arguments))
 
-    def __init__(
-        self, program: Program, used: list[int], arguments: tuple[Value, ...], result: Value | None
-    ) -> None:
-        places = [
-            (position, key)
-            for position, value in enumerate(arguments)
-            for key in (value if isinstance(value, dict) else [None])
-        ]
-        self._places = [places[index] for index in used]
-        self._keys = list(result) if isinstance(result, dict) else None
-        self.run, self.repeat = (partial(self._call, function) for function in program)
 
-    def _call(self, function: Run, arguments: tuple) -> Any:
-        results = function(
-            [arguments[n] if key is None else arguments[n][key] for n, key in self._places]
-        )
-        if self._keys is not None:
-            return dict(zip(self._keys, results, strict=True))
-        return results[0] if results else None
+def _is_tensor(value: Any) -> bool:
+    return hasattr(value, "is_meta")

@@ -1,7 +1,6 @@
 """Watches a step run, so that it can be undone, and notices what a graph could not repeat."""
 
 import os
-import random
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -9,7 +8,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -42,8 +40,17 @@ class Recording:
     def wrote(self, tensor: Tensor) -> bool:
         return storage_id(tensor) in self._overwritten
 
-    def drew_from(self, generator: torch.Generator) -> bool:
-        return generator in self._left_at
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Notice the reads of values that reach no operation. Operations go through `run`."""
+        try:
+            with _Functions(self):
+                yield
+        finally:
+            self.spare_shared_streams()
+
+    def note(self, obstacle: str) -> None:
+        self.obstacle = self.obstacle or obstacle
 
     def undo(self) -> None:
         """Put values and random streams back. May be called again after another such step."""
@@ -61,7 +68,7 @@ class Recording:
                     continue
                 rewound = any(torch.equal(state, passed) for passed in self._passed)
                 if rewound or _is_fresh(generator):
-                    self.obstacle = self.obstacle or RESEEDING  # a thread only ever goes on
+                    self.note(RESEEDING)  # a thread only ever goes on
                 else:
                     self._streams.pop(generator, None)
 
@@ -74,8 +81,10 @@ class Recording:
                 f"({fix})"
             )
 
-    def run(self, operation: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        given = pytorch.arguments(operation, args, kwargs)
+    def run(
+        self, operation: Any, args: tuple, kwargs: dict[str, Any], given: dict[str, Any]
+    ) -> Any:
+        """`given` has all arguments by name."""
         if _reads_values(operation, given):
             self.note_synchronisation()
         draws = torch.Tag.nondeterministic_seeded in operation.tags
@@ -98,28 +107,11 @@ class Recording:
     def _keep_streams(self, given: torch.Generator | None) -> None:
         self.spare_shared_streams()
         if not self._left_at and _is_fresh(torch.default_generator, since=self._passed[0]):
-            self.obstacle = self.obstacle or RESEEDING
+            self.note(RESEEDING)
         for generator in (given, torch.default_generator, *torch.cuda.default_generators):
             if generator is not None and generator not in self._left_at:
                 self._streams[generator] = self._left_at[generator] = generator.get_state()
         self._passed += self._left_at.values()
-
-
-@contextmanager
-def record() -> Iterator[Recording]:
-    """Record the block. If it raises, what it did is undone."""
-    recording = Recording()
-    generators = _python_generators()
-    try:
-        with _Functions(recording), pytorch.intercept(recording.run):
-            yield recording
-    except BaseException:
-        recording.spare_shared_streams()
-        recording.undo()
-        raise
-    recording.spare_shared_streams()
-    if _python_generators() != generators:
-        recording.obstacle = "it draws from Python's or NumPy's random numbers (use torch's)"
 
 
 @contextmanager
@@ -162,7 +154,3 @@ def _is_fresh(generator: torch.Generator, since: Tensor | None = None) -> bool:
         state = generator.get_state()
         fresh = torch.Generator(generator.device).manual_seed(generator.initial_seed()).get_state()
         return torch.equal(state, fresh) and (since is None or not torch.equal(state, since))
-
-
-def _python_generators() -> tuple:
-    return random.getstate(), repr(np.random.get_state(legacy=False))

@@ -1,17 +1,18 @@
-"""Records a step as a flat graph of tensor operations, with all its state as inputs."""
+"""Turns a step's operations into a flat graph, with all its state as inputs."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from operator import getitem
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from modularl_td3.capture.faults import Obstacle
-from modularl_td3.capture.recorder import Recording, as_if_compiling, record
-from modularl_td3.capture.tracer import Tracer
+from modularl_td3.capture.recorder import Recording
+from modularl_td3.capture.tracer import Source, Tracer
 from modularl_td3.internals.pytorch import storage_id
 
 
@@ -32,23 +33,35 @@ class Trace:
         return [getattr(self.graph, node.target) for node in nodes]
 
 
-def trace(step: Callable[..., list[Tensor]], arguments: list[Tensor]) -> Trace:
-    """Run `step` once below Python, where autograd, vmap and TensorDict have all vanished."""
-    arguments = [_fresh(tensor) for tensor in arguments]
-    tracer = Tracer(arguments)
-    with tracer.watching(), as_if_compiling(), record() as recording:
-        # Copies, because a result may be a view of an argument or of state.
-        tracer.finish([_fresh(result) for result in step(*arguments)])
-    recording.undo()
-    state = _lift_state(tracer.graph, tracer.constants, recording)
-    graph, kept = _tidy(tracer.graph, tracer.constants)
-    used = [index for index in kept if index < len(arguments)]
-    state = [state[index - len(arguments)] for index in kept[len(used) :]]
-    return Trace(graph, used, [arguments[index] for index in used], state, recording.undo)
+def as_graph(tracer: Tracer, kept: dict[Source, Tensor]) -> Trace:
+    """The results in `kept` are not computed, but taken as state, as a later call finds them."""
+    graph, arguments = fx.Graph(), tracer.arguments
+    constants = {f"constant_{n}": one for n, one in enumerate([*tracer.constants, *kept.values()])}
+    names = dict(zip(kept, list(constants)[len(tracer.constants) :], strict=True))
+    nodes = {
+        Source("argument", n): graph.placeholder(f"argument_{n}") for n in range(len(arguments))
+    }
 
+    def node(value: Any) -> Any:
+        if not isinstance(value, Source):
+            return list(map(node, value)) if isinstance(value, list) else value
+        if value.kind == "constant" or value in kept:
+            return graph.create_node("get_attr", names.get(value, f"constant_{value.number}"))
+        if value not in nodes:
+            whole = node(value._replace(path=value.path[:-1]))
+            nodes[value] = graph.call_function(getitem, (whole, value.path[-1]))
+        return nodes[value]
 
-def _fresh(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone(memory_format=torch.contiguous_format)
+    for number, (operation, args, kwargs) in enumerate(tracer.operations):
+        named = {name: node(value) for name, value in kwargs.items()}
+        nodes[Source("result", number)] = graph.call_function(operation, tuple(node(args)), named)
+    graph.output(tuple(node(tracer.results)))
+
+    state = _lift_state(graph, constants, tracer.recording)
+    module, inputs = _tidy(graph, constants)
+    used = [index for index in inputs if index < len(arguments)]
+    state = [state[index - len(arguments)] for index in inputs[len(used) :]]
+    return Trace(module, used, [arguments[index] for index in used], state, tracer.recording.undo)
 
 
 def as_traced() -> AbstractContextManager:

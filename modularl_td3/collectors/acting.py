@@ -9,17 +9,48 @@ from torch import nn
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from modularl_td3.columns import Columns, Key, flat
+from modularl_td3.modules.env_state import EnvState
 
 Policy = Callable[[TensorDictBase], TensorDictBase]
 
 
-def act(policy: Policy, inputs: Columns, batch_size: torch.Size) -> Columns:
-    """Return the entries that the policy wrote."""
-    # Copies both ways, since either side may overwrite what it handed over. Compiling drops them.
-    inputs = {key: value.clone() for key, value in inputs.items()}
-    with torch.no_grad(), set_exploration_type(ExplorationType.RANDOM), in_eval_mode(policy):
-        entries = flat(policy(TensorDict(inputs, batch_size=batch_size)))
-    return {key: value.clone() for key, value in entries.items() if value is not inputs.get(key)}
+class Acting:
+    """Hands on from step to step what the policy's modules keep in the TensorDict.
+
+    That is each `EnvState`, and each entry whose name starts with "_", as TorchRL's noise does.
+    Those last are left out of the results, as TorchRL's collectors leave them out.
+    """
+
+    def __init__(self, policy: Policy, batch_size: torch.Size) -> None:
+        self.policy, self._batch_size = policy, batch_size
+        self.carried: Columns = {}  # changed in place
+        parts = (part for root in modules(policy) for part in root.modules())
+        self._declared = [part.key for part in parts if isinstance(part, EnvState)]
+
+    def __call__(self, inputs: Columns) -> Columns:
+        """Return the entries that the policy wrote."""
+        # Copies both ways, since either side may overwrite what it handed over. Compiling drops them.
+        inputs = {key: value.clone() for key, value in (self.carried | inputs).items()}
+        with (
+            torch.no_grad(),
+            set_exploration_type(ExplorationType.RANDOM),
+            in_eval_mode(self.policy),
+        ):
+            entries = flat(self.policy(TensorDict(inputs, batch_size=self._batch_size)))
+        written = {key: t.clone() for key, t in entries.items() if t is not inputs.get(key)}
+        for key in filter(self.carries, entries):
+            if key in self.carried:
+                self.carried[key].copy_(entries[key])
+            else:
+                self.carried[key] = entries[key].clone()
+        return {key: value for key, value in written.items() if not _is_private(key)}
+
+    def carries(self, key: Key) -> bool:
+        return key in self._declared or _is_private(key)
+
+
+def _is_private(key: Key) -> bool:
+    return isinstance(key, str) and key.startswith("_")
 
 
 @contextmanager

@@ -31,8 +31,8 @@ class WorkerPool(ABC):
     Args:
         env_source: What `make_env` takes. Each worker builds its own environments, on the CPU.
         policy: A TensorDict module. Each worker runs a copy, in eval mode with exploration on.
-            Before every batch the copies get its parameters and buffers, except those in an
-            `EnvState` (windows, noise). Its `env_steps` counters follow the total of all workers.
+            Before every batch the copies get its parameters and buffers. Its `env_steps` counters
+            follow the total of all workers.
         workers: How many. Worker 0's environments are a batch's first rows.
         envs_per_worker: `make_env`'s `num_envs`.
         frames_per_batch: Steps per batch, summed over all environments.

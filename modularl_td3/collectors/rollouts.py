@@ -11,7 +11,7 @@ from torchrl.envs import EnvBase
 
 from modularl_td3 import devices
 from modularl_td3.capture import Captured
-from modularl_td3.collectors.acting import Policy, act, hidden_keys, modules, under_next
+from modularl_td3.collectors.acting import Acting, Policy, hidden_keys, under_next
 from modularl_td3.collectors.tape import Tape
 from modularl_td3.columns import Columns, flat
 from modularl_td3.envs.base import DONE_KEYS, BatchedEnv, Outcome, step_entries
@@ -50,8 +50,8 @@ class BatchedRollout(ABC):
     _captured: Captured  # takes the hidden state, and returns what the policy wrote
 
     def __init__(self, env: BatchedEnv, policy: Policy, traj_ids: Tensor) -> None:
-        self.env, self.policy, self.traj_ids = env, policy, traj_ids
-        self._hidden_keys = hidden_keys(policy)
+        self.env, self.traj_ids = env, traj_ids
+        self._acting, self._hidden_keys = Acting(policy, env.batch_size), hidden_keys(policy)
         self._hidden: Columns = {}  # of a recurrent policy
         self._action_spec = env.full_action_spec["action"]
 
@@ -60,7 +60,7 @@ class BatchedRollout(ABC):
         self._set_inputs(self.env.restart(mask) | {"is_init": mask | self.inputs["is_init"]})
 
     def run(self, steps: int) -> TensorDict:
-        with self._captured.repeating():
+        with self._captured.repeating(undisturbed=self.env.traceable):
             entries, written = self._run(steps)
         for key, last in written[-1].items():
             # A recurrent policy's very first step has no hidden state to read.
@@ -69,12 +69,13 @@ class BatchedRollout(ABC):
         return assemble(entries, shape, self.traj_ids.device)
 
     def save(self) -> dict[str, Any]:
-        return TensorDict(self.inputs | self._hidden).clone().to_dict()
+        return TensorDict(self.inputs | self._hidden | self._acting.carried).clone().to_dict()
 
     def load(self, saved: dict[str, Any]) -> None:
         entries = flat(TensorDict(saved).to(self.env.device).clone())
         self._set_inputs(entries)
         self._hidden = {key: entries[key] for key in self._hidden_keys if key in entries}
+        self._acting.carried = {k: t for k, t in entries.items() if self._acting.carries(k)}
 
     @abstractmethod
     def _run(self, steps: int) -> tuple[Columns, list[Columns]]:
@@ -94,7 +95,7 @@ class BatchedRollout(ABC):
             key: value.masked_fill(is_init.reshape(-1, *[1] * (value.ndim - 1)), 0)
             for key, value in (hidden or {}).items()
         }
-        written = act(self.policy, self.inputs | hidden, self.env.batch_size)
+        written = self._acting(self.inputs | hidden)
         action, spec = written.get("action"), self._action_spec
         if action is None or (action.shape, action.dtype) != (spec.shape, spec.dtype):
             found = {key: (list(value.shape), value.dtype) for key, value in written.items()}
@@ -121,8 +122,7 @@ class TapeRollout(BatchedRollout):
         super().__init__(env, policy, traj_ids)
         self.inputs = flat(env.full_observation_spec.zero())
         step, name = (self._whole_step, "rollout") if env.traceable else (self._decide, "policy")
-        watch = modules(policy, env if env.traceable else None)
-        self._captured = Captured(step, name=name, watch=watch, enabled=compile)
+        self._captured = Captured(step, name=name, enabled=compile)
 
         row = flat(env.fake_tensordict()) | {TRAJ_IDS: traj_ids}
         # An accelerator gets them with the copy of the other flags. The CPU makes them quicker.
@@ -175,10 +175,9 @@ class StagedRollout(TapeRollout):
         super().__init__(env, policy, traj_ids, compile, usual_steps)
         self._action = self._action_spec.zero()
         self._done = torch.zeros_like(self.inputs["is_init"])
-        watch = modules(policy, env)
-        self._captured = Captured(self._act, name="policy", watch=watch, enabled=compile)
-        self._after_step = Captured(self._judge, name="reward", watch=[env], enabled=compile)
-        self._after_restart = Captured(self._look, name="reset", watch=[env], enabled=compile)
+        self._captured = Captured(self._act, name="policy", enabled=compile)
+        self._after_step = Captured(self._judge, name="reward", enabled=compile)
+        self._after_restart = Captured(self._look, name="reset", enabled=compile)
 
     def run(self, steps: int) -> TensorDict:
         with self._after_step.repeating(), self._after_restart.repeating():
@@ -214,9 +213,7 @@ class ArrayRollout(BatchedRollout):
         self._is_init = np.zeros((env.num_envs, 1), np.bool_)
         inputs = env.observations | {"is_init": self._is_init}
         self.inputs = {key: torch.from_numpy(array) for key, array in inputs.items()}
-        self._captured = Captured(
-            self._choose, name="policy", watch=modules(policy), enabled=compile
-        )
+        self._captured = Captured(self._choose, name="policy", enabled=compile)
         self._chosen = self._action_spec.zero()
         self._action = self._chosen.numpy()
         self._before = inputs | {"action": self._action, TRAJ_IDS: traj_ids.numpy()}
@@ -265,12 +262,7 @@ class TorchRLRollout:
                     f"the policy carries {key!r} from step to step, but the env has no such entry. "
                     "Append a torchrl.envs.TensorDictPrimer for it to the env."
                 )
-        self._act = Captured(
-            lambda inputs: act(policy, inputs, env.batch_size),
-            name="policy",
-            watch=modules(policy),
-            enabled=compile,
-        )
+        self._act = Captured(Acting(policy, env.batch_size), name="policy", enabled=compile)
         self._current: Any = None
 
     def reset(self, mask: Tensor) -> None:

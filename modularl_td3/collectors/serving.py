@@ -23,7 +23,7 @@ from modularl_td3.columns import Columns, flat
 from modularl_td3.envs.gym import registry
 from modularl_td3.envs.make import EnvSource, make_env
 from modularl_td3.errors import InputError, RunError
-from modularl_td3.modules.env_state import EnvState
+from modularl_td3.modules.exploration import Exploration
 
 
 class Job(NamedTuple):
@@ -125,13 +125,13 @@ class Worker(BaseCollector):
 
 
 def shared_tensors(policy: nn.Module) -> dict[str, Tensor]:
-    """The policy's tensors that the learner dictates: all but each environment's own state."""
-    own = {module.value for module in policy.modules() if isinstance(module, EnvState)}
-    tensors = [
-        *policy.named_parameters(remove_duplicate=False),
-        *policy.named_buffers(remove_duplicate=False),
-    ]
-    return {name: tensor for name, tensor in tensors if tensor not in own}
+    """The policy's tensors that the learner dictates: its weights, and the counts of steps."""
+    layers = policy.named_modules(remove_duplicate=False)
+    counts = {
+        f"{name}.env_steps": one.env_steps for name, one in layers if isinstance(one, Exploration)
+    }
+    weights = policy.named_parameters(remove_duplicate=False)
+    return dict([*weights, *policy.named_buffers(remove_duplicate=False)]) | counts
 
 
 def seed_everything(seed: int) -> None:

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache
+from functools import cache, partial
 from threading import get_ident
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,11 +12,13 @@ from torch.distributions import Distribution
 
 from modularl_td3.internals.patching import replaced
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 Handler = Callable[[Any, tuple, dict[str, Any]], Any]
 
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")  # each a dict, or None
-# If a module has this attribute, calling the module calls it, in place of the hooks and `forward`.
-CALL_OVERRIDE = "_compiled_call_impl"
+SUBMODULES = "_modules"
+# What every module has, and a functional call or an eval pass may replace for a while.
+MODULE_STATE = frozenset({SUBMODULES, "_parameters", "_buffers", "training"})
 # Where a recurrent layer remembers the weights that it last ran on.
 WEIGHT_CACHES = ("_flat_weights", "_flat_weight_refs")
 
@@ -30,6 +32,10 @@ def unintercepted() -> AbstractContextManager:
     from torch.utils._python_dispatch import _disable_current_modes
 
     return _disable_current_modes()
+
+
+def without_function_modes() -> AbstractContextManager:
+    return torch._C.DisableTorchFunction()
 
 
 @cache
@@ -165,9 +171,28 @@ def forward_hooks(layer: nn.Module) -> list[Callable[..., Any]]:
     return [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
 
 
-def call_with_hooks(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Call a layer as if it had no `CALL_OVERRIDE`."""
-    return layer._call_impl(*args, **kwargs)
+@contextmanager
+def overriding_call(layers: list[nn.Module], handler: Callable[..., Any]) -> Iterator[None]:
+    """Within the block, `handler(layer, run, *args, **kwargs)` stands in for each layer's call."""
+    # Calling a module calls this attribute if it has one. `torch.compile` knows only `forward`.
+    name = "forward" if torch.compiler.is_dynamo_compiling() else "_compiled_call_impl"
+    before = [layer.__dict__.get(name) for layer in layers]
+    for layer, own in zip(layers, before, strict=True):
+        run = layer.forward if name == "forward" else own or layer._call_impl
+        layer.__dict__[name] = partial(handler, layer, run)
+    try:
+        yield
+    finally:
+        for layer, own in zip(layers, before, strict=True):
+            del layer.__dict__[name]
+            if own is not None:
+                layer.__dict__[name] = own
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the second that its import takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def views_like(flat: Tensor, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -177,11 +202,20 @@ def views_like(flat: Tensor, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 
 def times_changed(tensor: Tensor) -> int:
     """Count the operations that have changed a tensor in place."""
-    return 0 if tensor.is_inference() else tensor._version
+    return 0 if torch.compiler.is_dynamo_compiling() or tensor.is_inference() else tensor._version
 
 
-def gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
-    return list((tensor._backward_hooks or {}).values())
+def gradient_hooks(tensor: Tensor) -> list[dict[int, Callable]]:
+    """Return the hooks that run before a gradient is added to `.grad`, and those that run after."""
+    return [tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}]
+
+
+def gradient_is_wanted(leaf_node: Any) -> bool:
+    """Whether the backward pass under way gives a leaf its gradient, in `.grad` or as a result."""
+    try:
+        return torch._C._will_engine_execute_node(leaf_node)
+    except RuntimeError:  # as it does for a leaf that `torch.autograd.grad` was asked for
+        return True
 
 
 @contextmanager

@@ -1,17 +1,13 @@
 """The private names of TorchRL and TensorDict that we rely on. None is touched before its use."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Self
+from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.data.replay_buffers import ReplayBuffer, Sampler, Storage
 from torchrl.objectives import LossModule
-
-CACHES = {"_cache"}  # what losses and envs work out from their other attributes
-ENTRIES = ("_tensordict",)  # the dict of a TensorDict's entries
 
 
 def unchecked_tensordict(
@@ -64,34 +60,6 @@ def count_writes(buffer: ReplayBuffer, count: int) -> None:
 def wake_samplers(buffer: ReplayBuffer) -> None:
     """Let `sample(wait=True)` look again. Call it after releasing the lock."""
     buffer._notify_replay_state_change()
-
-
-class HookedLoss(LossModule):
-    """Answers the private calls that `LossModule` makes of a subclass with `default_keys`."""
-
-    _vmap_randomness = "different"
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        if "default_keys" in vars(cls) and "_AcceptedKeys" not in vars(cls):
-            cls._AcceptedKeys = cls.default_keys
-
-    def _keys_changed(self) -> None:
-        """Called after `set_keys`."""
-
-    def _tensors_moved(self) -> None:
-        """Called after `to` and its kin."""
-
-    def _forward_value_estimator_keys(self, **_: Any) -> None:
-        self._keys_changed()
-
-    def _apply(self, fn: Callable[[Tensor], Tensor]) -> Self:
-        super()._apply(fn)
-        self._tensors_moved()
-        return self
-
-    def _make_vmap(self) -> None:
-        """`set_vmap_randomness` calls this, but we cache nothing."""
 
 
 def loss_device(loss: LossModule) -> torch.device | None:

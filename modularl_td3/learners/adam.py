@@ -1,6 +1,7 @@
 """The built-in optimiser."""
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from operator import is_
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from modularl_td3 import checks
+from modularl_td3 import checks, defaults
 from modularl_td3.errors import InputError
 from modularl_td3.internals.pytorch import registries
 from modularl_td3.learners.descent import Descent, Gradients
@@ -21,7 +22,6 @@ NEGLIGIBLE = 1e-25
 class Adam(Descent):
     """`torch.optim.Adam` or `AdamW` with masks. A weight is known by its position in the phase."""
 
-    unwatched_attributes = (*Descent.unwatched_attributes, "_known")
     steps: Tensor  # of each weight
     betas: Tensor  # [2, 1]
     floor: Tensor
@@ -33,10 +33,10 @@ class Adam(Descent):
         assert phase.weights is not None
         self._weights: Iterable[Tensor] | Callable[[], Iterable[Tensor]] = phase.weights
         self._known: list[Tensor] = []
-        betas = [[beta] for beta in _betas(phase.betas)]
-        weight_decay = checks.amount("weight_decay", phase.weight_decay)
+        betas = [[beta] for beta in _betas(defaults.BETAS if phase.betas is None else phase.betas)]
+        weight_decay = checks.amount("weight_decay", phase.weight_decay or 0)
         self.decays, self.decoupled = weight_decay > 0, phase.decoupled_weight_decay
-        eps = checks.amount("eps", phase.eps)
+        eps = checks.amount("eps", defaults.EPSILON if phase.eps is None else phase.eps)
         self._keep(rate=0.0, betas=betas, eps=eps, floor=NEGLIGIBLE, weight_decay=weight_decay)
         self.set_lr(lr)
 
@@ -68,9 +68,14 @@ class Adam(Descent):
         self.rate.fill_(checks.amount("the learning rate", lr(0) if callable(lr) else lr))
         self.lr_schedule = lr
 
-    def before_step(self, count: int) -> None:
+    def reset(self) -> None:
+        for tensor in (self.steps, *self.means.buffers(), *self.squares.buffers()):
+            tensor.zero_()
+
+    def stepping(self, count: int, *, traced: bool) -> AbstractContextManager:
         if callable(self.lr_schedule):
             self.rate.fill_(self.lr_schedule(count))
+        return nullcontext()
 
     def hold_at_zero(self, index: int, alive: Tensor) -> None:
         """Zero the entries of a weight where `alive` is False, and keep them so."""

@@ -1,6 +1,7 @@
 """One step of descent on a loss, whichever optimiser takes it."""
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from modularl_td3 import checks
 from modularl_td3.objectives.phase import LearningRate
+from modularl_td3.objectives.support.gradients import frozen_rows, gradients
 
 Gradients = dict[int, Tensor]  # by the weight's position
 
@@ -15,7 +17,6 @@ Gradients = dict[int, Tensor]  # by the weight's position
 class Descent(nn.Module, ABC):
     """Numbers live in tensors, so that no graph bakes them in. Turning one on captures anew."""
 
-    unwatched_attributes: tuple[str, ...] = ("lr_schedule",)
     rate: Tensor
     limit: Tensor
 
@@ -36,14 +37,17 @@ class Descent(nn.Module, ABC):
         learning = {index: w for index, w in enumerate(weights) if w.requires_grad}
         if not learning or not loss.requires_grad:
             return []
-        found = torch.autograd.grad(loss, list(learning.values()), allow_unused=True)
-        gradients = {index: g for index, g in zip(learning, found, strict=True) if g is not None}
-        if gradients:
+        pairs = zip(learning, gradients(loss, list(learning.values())), strict=True)
+        found = {index: gradient for index, gradient in pairs if gradient is not None}
+        if found:
             if self.limit.device != loss.device:
                 self.to(loss.device)
             with torch.no_grad():
-                self._step(weights, gradients)
-        return [weights[index] for index in gradients]
+                frozen = [(row, row.clone()) for n in found for row in frozen_rows(weights[n])]
+                self._step(weights, found)
+                for row, values in frozen:
+                    row.copy_(values)
+        return [weights[index] for index in found]
 
     @abstractmethod
     def weights(self) -> list[Tensor]:
@@ -53,11 +57,12 @@ class Descent(nn.Module, ABC):
     def set_lr(self, lr: LearningRate) -> None: ...
 
     @abstractmethod
-    def before_step(self, count: int) -> None:
-        """Bring the tensors up to date for the update that follows `count` others."""
+    def reset(self) -> None:
+        """Forget all earlier steps."""
 
-    def after_step(self) -> None:
-        """Do what a graph cannot."""
+    @abstractmethod
+    def stepping(self, count: int, *, traced: bool) -> AbstractContextManager:
+        """Surround the update that follows `count` others, and do what a graph cannot."""
 
     @abstractmethod
     def _step(self, weights: list[Tensor], gradients: Gradients) -> None: ...

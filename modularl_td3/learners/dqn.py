@@ -1,12 +1,13 @@
 """The update of DQN, on TorchRL's loss."""
 
-from dataclasses import replace
+from typing import Any
 
 from tensordict.nn import TensorDictModuleBase
 
-from modularl_td3.learners.learner import DEFAULT_LR, Learner
+from modularl_td3 import defaults
+from modularl_td3.learners.learner import Learner
 from modularl_td3.objectives.dqn import DQNLoss
-from modularl_td3.objectives.phase import BETAS, EPSILON, LearningRate
+from modularl_td3.objectives.phase import LearningRate
 
 
 class DQNLearner(Learner):
@@ -20,15 +21,7 @@ class DQNLearner(Learner):
     The other arguments are those of `Learner` and `Phase`.
     """
 
-    _fixed = (
-        *Learner._fixed,
-        "gamma",
-        "double_dqn",
-        "loss_function",
-        "betas",
-        "eps",
-        "max_grad_norm",
-    )
+    _fixed = (*Learner._fixed, "gamma", "double_dqn", "loss_function")
 
     def __init__(
         self,
@@ -37,21 +30,22 @@ class DQNLearner(Learner):
         gamma: float = 0.99,
         double_dqn: bool = True,
         loss_function: str = "l2",
-        lr: LearningRate = DEFAULT_LR,
-        betas: tuple[float, float] = BETAS,
-        eps: float = EPSILON,
+        lr: LearningRate | None = None,
+        betas: tuple[float, float] | None = None,
+        eps: float | None = None,
         max_grad_norm: float | None = None,
-        tau: float = 0.005,
-        batch_size: int = 256,
+        tau: float = defaults.TAU,
+        batch_size: int = defaults.BATCH_SIZE,
         compile: bool = True,
     ) -> None:
         loss = DQNLoss(
             network, action_space="categorical", loss_function=loss_function, double_dqn=double_dqn
         )
         loss.make_value_estimator(gamma=gamma)
-        phases = [
-            replace(p, betas=betas, eps=eps, max_grad_norm=max_grad_norm) for p in loss.phases()
-        ]
-        super().__init__(
-            loss, phases=phases, lr=lr, tau=tau, batch_size=batch_size, compile=compile
-        )
+        adam: dict[str, Any] = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "max_grad_norm": max_grad_norm,
+        }
+        super().__init__(loss, **adam, tau=tau, batch_size=batch_size, compile=compile)

@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import Any, Self
@@ -11,36 +11,41 @@ from typing import Any, Self
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torchrl.data import PrioritizedSampler, ReplayBuffer
 
-from modularl_td3 import checks
+from modularl_td3 import checks, defaults
 from modularl_td3.columns import Columns, Key, flat
 from modularl_td3.errors import InputError
 from modularl_td3.learners.descent import Descent
+from modularl_td3.learners.options import PerPhase, by_phase, phases_of, with_options
 from modularl_td3.learners.stage import PRIORITY, Stage, loss_key
 from modularl_td3.learners.weight_checks import BorrowedNetworks, UntrainedWeights
 from modularl_td3.modules.normalizer import keep_version_1_formula
-from modularl_td3.objectives.functional import layers_of
-from modularl_td3.objectives.params import share_when_copied
 from modularl_td3.objectives.phase import LearningRate, Phase
 from modularl_td3.objectives.soft_update import SoftUpdate, target_names
+from modularl_td3.objectives.support.functional import layers_of
+from modularl_td3.objectives.support.params import share_when_copied
 from modularl_td3.replay.feeder import Feeder, plain_rows
 from modularl_td3.replay.layout import Layout
 from modularl_td3.storage import versions
-
-DEFAULT_LR = 3e-4
 
 
 class Learner:
     """Runs the phases of any TorchRL `LossModule`, each as one compiled step.
 
-    `lr`, `tau` and `batch_size` may be assigned to, and count from the next update.
+    Each option from `lr` to `scheduler` is one value, or a dict by the phases' names. It fills in
+    what a `Phase` leaves open, and is refused where that declares another value. `lr`,
+    `max_grad_norm`, `tau` and `batch_size` may be assigned to, and count from the next update.
 
     Args:
         phases: by default those that `loss.phases()` returns. A loss without that method has one:
             the sum of its outputs named "loss…", over `loss.parameters()`, then the soft update.
-        lr: Adam's learning rate, or a function that gives it for a count of updates, for the
-            phases that have none of their own.
+        lr: Adam's learning rate, by default 3e-4, or a function that gives it for a count of
+            updates. A single one serves only the phases that have none of their own.
+        betas, eps: Adam's constants, by default PyTorch's.
+        max_grad_norm, weight_decay, decoupled_weight_decay: as in `Phase`; off by default.
+        optimizer, scheduler: your own, by the name of their phase, in place of Adam.
         tau: the fraction of the way that a soft update moves the target networks.
         batch_size: the size of the batches that `learn` draws.
         autocast: a dtype, such as `torch.bfloat16`, to run the objectives in.
@@ -62,30 +67,46 @@ class Learner:
         loss: nn.Module,
         *,
         phases: Iterable[Phase] | None = None,
-        lr: LearningRate = DEFAULT_LR,
-        tau: float = 0.005,
-        batch_size: int = 256,
+        lr: PerPhase[LearningRate] = None,
+        betas: PerPhase[tuple[float, float]] = None,
+        eps: PerPhase[float] = None,
+        max_grad_norm: PerPhase[float] = None,
+        weight_decay: PerPhase[float] = None,
+        decoupled_weight_decay: PerPhase[bool] = None,
+        optimizer: PerPhase[Optimizer] = None,
+        scheduler: PerPhase[Any] = None,
+        tau: float = defaults.TAU,
+        batch_size: int = defaults.BATCH_SIZE,
         autocast: torch.dtype | None = None,
         compile: bool = True,
     ) -> None:
         if not isinstance(loss, nn.Module):
             raise InputError(f"loss is a {type(loss).__name__}. Give a TorchRL LossModule.")
-        phases = _checked(declared_phases(loss) if phases is None else phases)
-        # TorchRL's losses cache these in their first call, which would then stay eager. A resumed
-        # run would so round one update differently.
-        getattr(loss, "in_keys", None)
+        phases = with_options(
+            phases_of(loss, phases),
+            optimizer=optimizer,
+            scheduler=scheduler,
+            lr=lr if isinstance(lr, Mapping) else None,
+            betas=betas,
+            eps=eps,
+            max_grad_norm=max_grad_norm,
+            weight_decay=weight_decay,
+            decoupled_weight_decay=decoupled_weight_decay,
+        )
+        common_lr = None if isinstance(lr, Mapping) else lr
+        if common_lr is not None and all(phase.weights is None for phase in phases):
+            raise InputError("Your own optimizers have their own learning rates, so leave lr out.")
         self.loss: Any = loss
         self.batch_size = batch_size
         self.critic_updates = 0
-        self._lr, self._tau = lr, checks.amount("tau", tau, most=1)
+        self._lr = defaults.LR if lr is None else lr
+        self._tau = checks.amount("tau", tau, most=1)
         moves_targets = target_names(loss) and any(phase.moves_targets for phase in phases)
         self._targets = SoftUpdate(loss, tau=tau) if moves_targets else None
-        options: dict[str, Any] = {"lr": lr, "autocast": autocast, "compile": compile}
+        options: dict[str, Any] = {"lr": common_lr, "autocast": autocast, "compile": compile}
         self._stages = {one.name: Stage(one, loss, self._targets, **options) for one in phases}
         self._modules = nn.ModuleDict({"loss": loss, **self._descents()})
-        self._networks: Any = (
-            loss if hasattr(type(loss), "follow_networks") else BorrowedNetworks(loss)
-        )
+        self._borrowed = BorrowedNetworks(loss)
         self._feeder = Feeder(compile=compile)
         self._reports: dict[Key, list[Tensor]] = defaultdict(list)  # by their names
         self._untrained = UntrainedWeights(loss, list(self._stages.values()))
@@ -124,9 +145,17 @@ class Learner:
                 )
         return self._metrics()
 
+    def reset_optimizers(self, *phases: str) -> None:
+        """Forget the moments and step counts of the named phases' optimisers, or of all.
+
+        Rates, schedules, pruning masks and the count of updates stay.
+        """
+        descents = self._descents()
+        for name in by_phase("reset_optimizers", dict.fromkeys(phases, 1) or 1, list(descents)):
+            descents[name].reset()
+
     def state_dict(self) -> dict[str, Any]:
         """Return the networks, their targets, the optimisers and the count of updates."""
-        self._networks.follow_networks()
         return {
             "format_version": versions.current("learner"),
             "critic_updates": self.critic_updates,
@@ -138,7 +167,6 @@ class Learner:
         state = versions.upgrade(
             "learner", state, state["format_version"], source="The learner's state"
         )
-        self._networks.follow_networks()
         saved = state["modules"]
         own = {key: value for key, value in saved.items() if key.startswith("loss.")}
         keep_version_1_formula(self.loss, own, "loss.")
@@ -149,15 +177,28 @@ class Learner:
         self.critic_updates = state["critic_updates"]
 
     @property
-    def lr(self) -> LearningRate:
-        """Assigning to it sets the rate of every phase."""
+    def lr(self) -> Any:
+        """Assigning to it sets the rate of every phase, or of those that a dict names."""
         return self._lr
 
     @lr.setter
-    def lr(self, lr: LearningRate) -> None:
-        for descent in self._descents().values():
-            descent.set_lr(lr)
-        self._lr = lr
+    def lr(self, lr: PerPhase[LearningRate]) -> None:
+        descents = self._descents()
+        for name, rate in by_phase("lr", lr, list(descents)).items():
+            descents[name].set_lr(rate)
+        self._lr = lr  # type: ignore[assignment]
+
+    @property
+    def max_grad_norm(self) -> Any:
+        """Each phase's limit, or None. Assigning to it works as for `lr`."""
+        return {name: one.limit.item() or None for name, one in self._descents().items()}
+
+    @max_grad_norm.setter
+    def max_grad_norm(self, limit: PerPhase[float]) -> None:
+        descents = self._descents()
+        limits = {k: v or 0 for k, v in limit.items()} if isinstance(limit, Mapping) else limit or 0
+        for name, value in by_phase("max_grad_norm", limits, list(descents)).items():
+            descents[name].clip(value)
 
     @property
     def tau(self) -> float:
@@ -180,7 +221,10 @@ class Learner:
         self._batch_size = checks.count("batch_size", size, least=1)
 
     # Arguments that cannot be assigned to afterwards. A subclass does not inherit the list.
-    _fixed: tuple[str, ...] = ("loss", "phases", "autocast", "compile")
+    _fixed: tuple[str, ...] = (
+        *("loss", "phases", "betas", "eps", "weight_decay", "decoupled_weight_decay"),
+        *("optimizer", "scheduler", "autocast", "compile"),
+    )
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(type(self)).get("_fixed", ()) and "_built" in vars(self):
@@ -201,14 +245,16 @@ class Learner:
 
     @contextmanager
     def _learning(self, *, repeating: bool) -> Iterator[None]:
-        """Surround updates between which nobody can change the networks."""
-        self._networks.follow_networks()
+        """Surround a run of updates. With `repeating`, only rates are worked out between them."""
+        self._borrowed.check()
         self._untrained.before_updates()
         self._device = next(chain(self._modules.parameters(), self._modules.buffers())).device
+        quiet = not any(callable(one.lr_schedule) for one in self._descents().values())
         with ExitStack() as stack:
             for stage in self._stages.values() if repeating else ():
-                if stage.phase.scheduler is None:  # which may change more than a rate
-                    stack.enter_context(stage.step.captured.repeating())
+                # A scheduler may change more than a rate, and a user's optimiser holds the rate.
+                if stage.phase.scheduler is None and (quiet or stage.phase.optimizer is None):
+                    stack.enter_context(stage.step.captured.repeating(undisturbed=quiet))
             yield
         self._untrained.after_updates()
 
@@ -220,15 +266,11 @@ class Learner:
         for stage in self._stages.values():
             if (count + 1) % stage.every:
                 continue
-            if stage.descent is not None:
-                stage.descent.before_step(count)
-            results = stage.step(columns, layout)
-            if stage.descent is not None:
-                stage.descent.after_step()
+            results = stage.run(columns, layout, count)
             written = results.pop(PRIORITY, None)
             priority = written if priority is None else priority
-            for names, values in results.items():
-                self._reports[names].append(values)
+            for report, values in results.items():
+                self._reports[report.metrics].append(values)
         vars(self)["critic_updates"] = count + 1
         return priority
 
@@ -252,23 +294,3 @@ class Learner:
             for name, mean in zip(names, means.unbind(), strict=True):
                 metrics.setdefault(name, mean)  # of the first phase that reports it
         return TensorDict(metrics)
-
-
-def declared_phases(loss: nn.Module) -> list[Phase]:
-    if hasattr(type(loss), "phases"):
-        return list(loss.phases())  # type: ignore[operator]
-    return [Phase("main", loss, loss.parameters, moves_targets=True)]
-
-
-def _checked(phases: Iterable[Phase]) -> list[Phase]:
-    phases = list(phases)
-    if not phases or not all(isinstance(phase, Phase) for phase in phases):
-        raise InputError(f"phases is {phases!r}, but must be a list of one Phase or more.")
-    names = [phase.name for phase in phases]
-    for name in names:
-        is_free = isinstance(name, str) and name != "loss" and not hasattr(nn.ModuleDict, name)
-        if not (is_free and name.isidentifier() and names.count(name) == 1):
-            raise InputError(
-                f"A phase is named {name!r}, which is taken or is not one word. Rename it."
-            )
-    return phases

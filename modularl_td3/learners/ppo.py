@@ -1,18 +1,16 @@
 """The update of PPO, on TorchRL's loss and advantage estimator."""
 
-from dataclasses import replace
-
 import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torchrl.objectives.value import GAE
 
-from modularl_td3 import checks
+from modularl_td3 import checks, defaults
 from modularl_td3.columns import flat
-from modularl_td3.learners.learner import DEFAULT_LR, Learner
-from modularl_td3.objectives.functional import evaluating
-from modularl_td3.objectives.phase import BETAS, EPSILON, LearningRate
+from modularl_td3.learners.learner import Learner
+from modularl_td3.objectives.phase import LearningRate
 from modularl_td3.objectives.ppo import PPOLoss
+from modularl_td3.objectives.support.functional import evaluating
 from modularl_td3.replay.layout import Layout
 
 
@@ -32,7 +30,7 @@ class PPOLearner(Learner):
     _fixed = (
         *Learner._fixed,
         *("gamma", "gae_lambda", "clip_epsilon", "entropy_weight"),
-        *("actor_lr", "critic_lr", "betas", "eps", "max_grad_norm"),
+        *("actor_lr", "critic_lr"),
     )
 
     def __init__(
@@ -45,12 +43,12 @@ class PPOLearner(Learner):
         clip_epsilon: float = 0.2,
         entropy_weight: float = 0.01,
         epochs: int = 10,
-        actor_lr: LearningRate = DEFAULT_LR,
-        critic_lr: LearningRate = DEFAULT_LR,
-        betas: tuple[float, float] = BETAS,
-        eps: float = EPSILON,
+        actor_lr: LearningRate | None = None,
+        critic_lr: LearningRate | None = None,
+        betas: tuple[float, float] | None = None,
+        eps: float | None = None,
         max_grad_norm: float | None = None,
-        batch_size: int = 256,
+        batch_size: int = defaults.BATCH_SIZE,
         compile: bool = True,
     ) -> None:
         loss = PPOLoss(
@@ -63,11 +61,15 @@ class PPOLearner(Learner):
             log_explained_variance=False,
             functional=False,
         )
-        phases = [
-            replace(phase, lr=lr, betas=betas, eps=eps, max_grad_norm=max_grad_norm)
-            for phase, lr in zip(loss.phases(), (actor_lr, critic_lr), strict=True)
-        ]
-        super().__init__(loss, phases=phases, batch_size=batch_size, compile=compile)
+        super().__init__(
+            loss,
+            lr={"actor": actor_lr, "critic": critic_lr},
+            betas=betas,
+            eps=eps,
+            max_grad_norm=max_grad_norm,
+            batch_size=batch_size,
+            compile=compile,
+        )
         self.epochs = checks.count("epochs", epochs, least=1)
         self._advantage = GAE(
             gamma=gamma,

@@ -2,27 +2,35 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import fields
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDictBase, unravel_key
 from torch import Tensor, nn
 
-from modularl_td3 import checks
-from modularl_td3.columns import Key
+from modularl_td3 import checks, defaults
+from modularl_td3.columns import Columns, Key
 from modularl_td3.errors import InputError
 from modularl_td3.learners.adam import Adam
 from modularl_td3.learners.descent import Descent
 from modularl_td3.learners.user_optimizer import UserOptimizer
-from modularl_td3.objectives.batch_step import BatchStep
-from modularl_td3.objectives.functional import layers_of
 from modularl_td3.objectives.phase import LearningRate, Outcome, Phase
-from modularl_td3.objectives.recurrence import recurrent_layers, unrolling
 from modularl_td3.objectives.soft_update import SoftUpdate
+from modularl_td3.objectives.support.batch_step import BatchStep
+from modularl_td3.objectives.support.functional import layers_of
+from modularl_td3.objectives.support.recurrence import unrolling
+from modularl_td3.objectives.support.sharing import one_call
+from modularl_td3.replay.layout import Layout
 
-PRIORITY = "priority"  # among a step's results, whose other key is the names of its metrics
+PRIORITY = "priority"  # among a step's results, whose other key is a `Report`
 FOR_ADAM = ("weights", "lr", "betas", "eps", "weight_decay", "decoupled_weight_decay")
+
+
+class Report(NamedTuple):
+    """Names the metrics, which are one vector: each result costs as much as a small kernel."""
+
+    metrics: tuple[str, ...]
+    weights: tuple[int, ...]  # the ids of those that the step moved
 
 
 class Stage:
@@ -32,26 +40,34 @@ class Stage:
         loss: nn.Module,
         targets: SoftUpdate | None,
         *,
-        lr: LearningRate,
+        lr: LearningRate | None,
         autocast: torch.dtype | None,
         compile: bool,
     ) -> None:
         self.phase, self._loss, self._autocast = phase, loss, autocast
         self.every = checks.count("every", phase.every, least=1)
         self.descent = _descent(phase, lr)
-        self.reached: list[Tensor] | None = None  # the weights of its last step in Python
         self._targets = targets if phase.moves_targets else None
         name = f"{phase.name} update"
         if phase.optimizer is not None:
             name += f" with {type(phase.optimizer).__name__}"
-        watch = [loss, self.descent, self._targets, phase.objective, phase.after]
-        self.step = BatchStep(self._train, name=name, watch=watch, enabled=compile)
+        self.step = BatchStep(self._train, name=name, enabled=compile)
+        self.reached: tuple[int, ...] | None = None  # as in its last `Report`
+
+    def run(self, columns: Columns, layout: Layout, count: int) -> dict[Any, Tensor]:
+        """Take the step of the update that follows `count` others."""
+        if self.descent is None:
+            return self.step(columns, layout)
+        with self.descent.stepping(count, traced=self.step.captured.enabled):
+            results = self.step(columns, layout)
+        self.reached = next(iter(results)).weights
+        return results
 
     @torch.enable_grad()
     def _train(self, batch: TensorDictBase) -> dict[Key, Tensor]:
         results = {}
         if self.phase.objective is not None:
-            with self._updating():
+            with one_call():
                 results = self._descend(self.phase.objective, batch)
         with torch.no_grad():
             if self._targets is not None:
@@ -64,18 +80,15 @@ class Stage:
         assert self.descent is not None
         key = loss_key(self._loss, "priority", "td_error")
         stored = batch.get(key, None)
-        with self._precision(batch.device):
+        with unrolling(layers_of(self._loss)), self._precision(batch.device):
             loss, about = _loss_and_metrics(objective(batch), self.phase.name)
-        results: dict[Key, Tensor] = _scalars(about, loss)
+        scalars = _scalars(about, loss)
+        values = torch.stack(list(scalars.values()))  # now, as one may be a weight
+        moved = tuple(map(id, self.descent.minimize(loss)))
+        results: dict[Any, Tensor] = {Report(tuple(scalars), moved): values}
         if (priority := batch.get(key, None)) is not stored:
             results[PRIORITY] = priority.detach()
-        self.reached = self.descent.minimize(loss)
         return results
-
-    def _updating(self) -> AbstractContextManager:
-        if hasattr(type(self._loss), "updating"):
-            return self._loss.updating()  # type: ignore[operator]
-        return unrolling(recurrent_layers(layers_of(self._loss)))
 
     def _precision(self, device: torch.device) -> AbstractContextManager:
         if self._autocast is None:
@@ -88,11 +101,9 @@ def loss_key(loss: nn.Module, name: str, default: Key) -> Key:
     return unravel_key(getattr(getattr(loss, "tensor_keys", None), name, default))
 
 
-def _descent(phase: Phase, lr: LearningRate) -> Descent | None:
-    defaults = {field.name: field.default for field in fields(Phase)}
-
+def _descent(phase: Phase, lr: LearningRate | None) -> Descent | None:
     def refuse(names: tuple[str, ...], reason: str) -> None:
-        if given := [name for name in names if getattr(phase, name) != defaults[name]]:
+        if given := [name for name in names if getattr(phase, name) not in (None, 0)]:
             raise InputError(f"The phase {phase.name!r} {reason}, so leave {given[0]} out.")
 
     if phase.objective is None:
@@ -104,18 +115,17 @@ def _descent(phase: Phase, lr: LearningRate) -> Descent | None:
     refuse(("scheduler",), "uses the built-in Adam, whose lr may be a function")
     if phase.weights is None:
         raise InputError(f"The phase {phase.name!r} needs weights to train, or an optimizer.")
-    return Adam(phase, lr if phase.lr is None else phase.lr)
+    return Adam(phase, next(rate for rate in (phase.lr, lr, defaults.LR) if rate is not None))
 
 
-def _scalars(about: dict[str, Any], loss: Tensor) -> dict[Key, Tensor]:
-    """Join the scalar metrics in one vector: each result costs as much as a small kernel."""
+def _scalars(about: dict[str, Any], loss: Tensor) -> dict[str, Tensor]:
     dtype, scalars = torch.promote_types(loss.dtype, torch.float32), {}
     for name, value in about.items():
         if isinstance(value, int | float):
             value = loss.new_full((), value, dtype=dtype)
         if isinstance(value, Tensor) and (not value.ndim or value is loss):
             scalars[name] = value.detach().to(loss.device, dtype).view(())
-    return {tuple(scalars): torch.stack(list(scalars.values()))} if scalars else {}
+    return scalars or {"loss": loss.detach().to(dtype).view(())}
 
 
 def _loss_and_metrics(outcome: Outcome, name: str) -> tuple[Tensor, dict[str, Any]]:

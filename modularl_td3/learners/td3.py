@@ -1,15 +1,15 @@
 """The update of TD3: the critics every time, the actor and the targets after a delay."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from modularl_td3 import checks
+from modularl_td3 import checks, defaults
 from modularl_td3.errors import InputError
-from modularl_td3.learners.learner import DEFAULT_LR, Learner
-from modularl_td3.objectives.phase import BETAS, EPSILON, LearningRate, Phase
+from modularl_td3.learners.learner import Learner
+from modularl_td3.learners.options import phases_of, with_options
+from modularl_td3.objectives.phase import LearningRate
 from modularl_td3.objectives.td3 import TD3Loss
 
 
@@ -30,15 +30,16 @@ def _limit_of(side: str) -> property:
 class TD3Learner(Learner):
     """Trains the networks of a `TD3Loss` in two phases: the critics, and after a delay the actor.
 
-    What the loss declares in its `phases` holds wherever an argument is left at its default.
+    An argument that is given must agree with what the loss declares in its `phases`.
     The rates, `tau`, `policy_delay`, `batch_size` and the gradient limits may be assigned to.
 
     Args:
-        lr: the learning rate, or a function that gives it for a count of critic updates.
+        lr: the learning rate, by default 3e-4, or a function of the count of critic updates.
         actor_lr, critic_lr: replace `lr` for one side.
-        betas, eps: Adam's constants.
+        betas, eps: Adam's constants, by default PyTorch's.
         tau: the fraction of the way that a soft update moves the target networks.
-        policy_delay: the actor and the targets move on every `policy_delay`-th critic update.
+        policy_delay: the actor and the targets move on every `policy_delay`-th critic update:
+            by default every second.
         batch_size: the size of the batches that `learn` draws.
         actor_max_grad_norm, critic_max_grad_norm: limits for the norm of each side's gradient.
         actor_weight_decay, critic_weight_decay: added to the gradient as in Adam or, with
@@ -61,8 +62,7 @@ class TD3Learner(Learner):
 
     _fixed = (
         *Learner._fixed,
-        *("betas", "eps", "actor_weight_decay", "critic_weight_decay", "decoupled_weight_decay"),
-        *("optimizers", "schedulers"),
+        *("actor_weight_decay", "critic_weight_decay", "optimizers", "schedulers"),
     )
     actor_lr, critic_lr = _rate_of("actor"), _rate_of("critic")
     actor_max_grad_norm, critic_max_grad_norm = _limit_of("actor"), _limit_of("critic")
@@ -71,19 +71,19 @@ class TD3Learner(Learner):
         self,
         loss: TD3Loss,
         *,
-        lr: LearningRate = DEFAULT_LR,
+        lr: LearningRate | None = None,
         actor_lr: LearningRate | None = None,
         critic_lr: LearningRate | None = None,
-        betas: tuple[float, float] = BETAS,
-        eps: float = EPSILON,
-        tau: float = 0.005,
-        policy_delay: int = 2,
-        batch_size: int = 256,
+        betas: tuple[float, float] | None = None,
+        eps: float | None = None,
+        tau: float = defaults.TAU,
+        policy_delay: int | None = None,
+        batch_size: int = defaults.BATCH_SIZE,
         actor_max_grad_norm: float | None = None,
         critic_max_grad_norm: float | None = None,
-        actor_weight_decay: float = 0.0,
-        critic_weight_decay: float = 0.0,
-        decoupled_weight_decay: bool = False,
+        actor_weight_decay: float | None = None,
+        critic_weight_decay: float | None = None,
+        decoupled_weight_decay: bool | None = None,
         autocast: torch.dtype | None = None,
         optimizers: tuple[Optimizer, Optimizer] | None = None,
         schedulers: tuple[Any, Any] = (None, None),
@@ -95,36 +95,32 @@ class TD3Learner(Learner):
             )
         if loss.reduction == "none":
             raise InputError("The loss has reduction='none', but a learner needs 'mean' or 'sum'.")
-        if optimizers is not None and lr != DEFAULT_LR:
-            raise InputError("Your own optimizers have their own learning rates, so leave lr out.")
-        phases = {phase.name: phase for phase in loss.phases()}
-        if missing := {"actor", "critic"} - phases.keys():
+        phases = phases_of(loss, None)
+        if missing := {"actor", "critic"} - {phase.name for phase in phases}:
             raise InputError(f"The loss has no phase named {missing.pop()!r}. Use Learner for it.")
 
-        actor_optimizer, critic_optimizer = optimizers or (None, None)
-        phases["actor"] = _with(
-            phases["actor"],
-            every=checks.count("policy_delay", policy_delay, least=1),
-            lr=actor_lr,
-            max_grad_norm=actor_max_grad_norm or None,
-            weight_decay=actor_weight_decay,
-            optimizer=actor_optimizer,
-            scheduler=schedulers[0],
+        def sides(actor: Any, critic: Any) -> dict[str, Any]:
+            return {"actor": actor, "critic": critic}
+
+        if policy_delay is not None:
+            checks.count("policy_delay", policy_delay, least=1)
+        phases = with_options(phases, every={"actor": policy_delay}, lr=sides(actor_lr, critic_lr))
+        super().__init__(
+            loss,
+            phases=phases,
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            max_grad_norm=sides(actor_max_grad_norm, critic_max_grad_norm),
+            weight_decay=sides(actor_weight_decay, critic_weight_decay),
+            decoupled_weight_decay=decoupled_weight_decay,
+            optimizer=sides(*optimizers or (None, None)),
+            scheduler=sides(*schedulers),
+            tau=tau,
+            batch_size=batch_size,
+            autocast=autocast,
+            compile=compile,
         )
-        phases["critic"] = _with(
-            phases["critic"],
-            lr=critic_lr,
-            max_grad_norm=critic_max_grad_norm or None,
-            weight_decay=critic_weight_decay,
-            optimizer=critic_optimizer,
-            scheduler=schedulers[1],
-        )
-        adam = {"betas": betas, "eps": eps, "decoupled_weight_decay": decoupled_weight_decay}
-        for name, phase in phases.items():
-            if name in ("actor", "critic") or phase.weights is not None:
-                phases[name] = _with(phase, **adam)
-        options: dict[str, Any] = {"tau": tau, "batch_size": batch_size, "autocast": autocast}
-        super().__init__(loss, phases=phases.values(), lr=lr, compile=compile, **options)
 
     @property
     def policy_delay(self) -> int:
@@ -133,18 +129,3 @@ class TD3Learner(Learner):
     @policy_delay.setter
     def policy_delay(self, delay: int) -> None:
         self._stages["actor"].every = checks.count("policy_delay", delay, least=1)
-
-
-def _with(phase: Phase, **options: Any) -> Phase:
-    """An option at its default leaves what the loss declared. Any other must agree with that."""
-    usual = vars(Phase("", every=2))
-    given = {name: value for name, value in options.items() if value not in (None, usual[name])}
-    for name, value in given.items():
-        if (declared := getattr(phase, name)) not in (usual[name], value):
-            raise InputError(
-                f"The loss declares {name}={declared!r} for its {phase.name} phase, but the "
-                f"learner is given {value!r}. Set it in one place."
-            )
-    if "optimizer" in given:
-        given["weights"] = None  # it holds its own
-    return replace(phase, **given)

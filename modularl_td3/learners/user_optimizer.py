@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,7 +11,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from modularl_td3 import checks
+from modularl_td3.capture.faults import Obstacle
 from modularl_td3.errors import InputError
+from modularl_td3.internals.pytorch import times_changed
 from modularl_td3.learners.descent import Descent, Gradients
 from modularl_td3.objectives.phase import LearningRate, Phase
 
@@ -23,8 +25,6 @@ TRACEABLE = {"capturable": True, "foreach": False, "fused": False}
 class UserOptimizer(Descent):
     """Schedulers see Python numbers in the optimiser's groups, and its traced step sees tensors."""
 
-    unwatched_attributes = (*Descent.unwatched_attributes, "optimizer", "scheduler", "_values")
-
     def __init__(self, phase: Phase) -> None:
         super().__init__(phase.max_grad_norm)
         if not isinstance(phase.optimizer, torch.optim.Optimizer):
@@ -34,8 +34,9 @@ class UserOptimizer(Descent):
         if self.scheduler is not None:
             _require_no_arguments(self.scheduler, "Leave it out, and step it between updates.")
         self._values: list[float] = []
+        self._views: tuple[Tensor, ...] = ()  # of `numbers`
+        self._replaced: list[tuple[dict[str, Any], str, Any, Any]] = []  # by what, and the original
         self._keep(numbers=[])
-        self.before_step(0)
 
     def weights(self) -> list[Tensor]:
         return [weight for group in self.optimizer.param_groups for weight in group["params"]]
@@ -47,60 +48,85 @@ class UserOptimizer(Descent):
         self.lr_schedule = lr
         self._write_rate(rate)
 
-    def before_step(self, count: int) -> None:
-        """Also lays out all else that a graph depends on, where the guard will see it."""
+    def reset(self) -> None:
+        if not isinstance(self.optimizer, torch.optim.Adagrad):
+            self.optimizer.state.clear()
+            return
+        for state in self.optimizer.state.values():  # it may not make its state a second time
+            state["step"].zero_()
+            state["sum"].fill_(self.optimizer.defaults["initial_accumulator_value"])
+
+    @contextmanager
+    def stepping(self, count: int, *, traced: bool) -> Iterator[None]:
         if callable(self.lr_schedule):
             self._write_rate(self.lr_schedule(count))
-        groups = self.optimizer.param_groups
-        scheduled = [_scheduled(group) for group in groups]
-        values = [x for found in scheduled for numbers in found.values() for x in numbers]
-        if len(values) != len(self._values):
-            self.numbers = self.limit.new_tensor(values)
-        elif values != self._values:
-            self.numbers.copy_(torch.tensor(values, dtype=torch.float64))
-        self._values = values
-
-        baked = [
-            {name: value for name, value in group.items() if name not in found}
-            for group, found in zip(groups, scheduled, strict=True)
-        ]
-        if list(map(_identities, baked)) != list(map(_identities, vars(self).get("_baked", []))):
-            self._baked = [group | {"params": list(group["params"])} for group in baked]
-        if vars(self).get("_state") is not self.optimizer.state:
-            self._state = self.optimizer.state
-
-    def after_step(self) -> None:
+        try:
+            if traced:
+                self._put_in_tensors()
+            yield
+        finally:
+            self._put_back_numbers()
         if self.scheduler is not None:
             self.scheduler.step()
 
+    def _put_in_tensors(self) -> None:
+        places = [(g, *one) for g in self.optimizer.param_groups for one in _scheduled(g).items()]
+        values = [number for *_, numbers in places for number in numbers]
+        if len(values) != len(self._views) or (self._views[:1] and self._moved()):
+            self.numbers = self.limit.new_tensor(values)
+            self._views = self.numbers.unbind()
+        elif values != self._values:
+            self.numbers.copy_(torch.tensor(values, dtype=torch.float64))
+        self._values, views = values, iter(self._views)
+        for group, name, numbers in places:
+            tensors = tuple(next(views) for _ in numbers)
+            stand_in = tensors if isinstance(group[name], tuple | list) else tensors[0]
+            self._replaced.append((group, name, stand_in, group[name]))
+            group[name] = stand_in
+
+    def _moved(self) -> bool:
+        return self._views[0].data_ptr() != self.numbers.data_ptr()
+
+    def _put_back_numbers(self) -> None:
+        while self._replaced:
+            group, name, stand_in, original = self._replaced.pop()
+            if group[name] is stand_in:
+                group[name] = original
+            elif isinstance(group[name], Tensor):  # the optimiser has worked out a new one
+                group[name] = group[name].item()
+
     def _step(self, weights: list[Tensor], gradients: Gradients) -> None:
-        gradients, tracing = self._clipped(gradients), torch.compiler.is_compiling()
+        gradients = self._clipped(gradients)
         for index, weight in enumerate(weights):
             weight.grad = gradients.get(index)
-        with self._traceable() if tracing else nullcontext():
+        if not torch.compiler.is_compiling():
+            self._put_back_numbers()
             self.optimizer.step()
-        for weight in weights if tracing else ():  # a graph would not keep them up to date
-            weight.grad = None
+            return
+        try:
+            with self._traceable():
+                self.optimizer.step()
+        finally:
+            for weight in weights:  # a graph would not keep them up to date
+                weight.grad = None
 
     @contextmanager
     def _traceable(self) -> Iterator[None]:
-        groups = self.optimizer.param_groups
-        before, numbers = list(map(dict, groups)), self.numbers.unbind()
-        unused = iter(numbers)
-        for group in groups:
-            for name, values in _scheduled(group).items():
-                tensors = tuple(next(unused) for _ in values)
-                group[name] = tensors if isinstance(group[name], tuple | list) else tensors[0]
-            group |= {name: value for name, value in TRACEABLE.items() if name in group}
+        groups, changes = self.optimizer.param_groups, times_changed(self.numbers)
+        before = [{name: group[name] for name in TRACEABLE if name in group} for group in groups]
+        for group, old in zip(groups, before, strict=True):
+            group |= {name: TRACEABLE[name] for name in old}
         for weight, state in self.optimizer.state.items():  # an eager optimiser counts on the CPU
             if isinstance(state.get("step"), Tensor):
                 state["step"] = state["step"].to(weight.device)
         try:
-            with _TensorsAsNumbers(numbers):
+            with _TensorsAsNumbers(self._views):
                 yield
         finally:
             for group, old in zip(groups, before, strict=True):
-                group |= {name: old[name] for name in (*SCHEDULED, *TRACEABLE) if name in group}
+                group |= old
+        if times_changed(self.numbers) != changes:
+            raise Obstacle("the optimiser changes its own rate or momentum (use a scheduler)")
 
     def _write_rate(self, rate: float) -> None:
         for group in self.optimizer.param_groups:
@@ -149,10 +175,6 @@ def _scheduled(group: dict[str, Any]) -> dict[str, list[float]]:
         for name, numbers in lists.items()
         if all(isinstance(x, int | float) and (x > 0 or name == "lr") for x in numbers)
     }
-
-
-def _identities(group: dict[str, Any]) -> dict[str, Any]:
-    return {k: list(map(id, v)) if k == "params" else id(v) for k, v in group.items()}
 
 
 def _require_no_arguments(owner: Any, fix: str) -> None:

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from modularl_td3.errors import InputError
 from modularl_td3.learners.stage import Stage
-from modularl_td3.objectives.functional import Functional
-from modularl_td3.objectives.params import tensors_in
+from modularl_td3.objectives.support.functional import Functional
+from modularl_td3.objectives.support.params import tensors_in
+from modularl_td3.objectives.td3 import TD3Loss
 
 
 class UntrainedWeights:
@@ -34,7 +35,9 @@ class UntrainedWeights:
             return
         self._checked = True
         trained: Counter[int] = Counter()  # bytes, since an optimiser may hold the rows of a stack
-        for weight in {weight for stage in self._stages for weight in stage.reached or ()}:
+        reached = {identity for stage in self._stages for identity in stage.reached or ()}
+        held = {w for stage in self._stages for w in stage.descent.weights()}  # type: ignore[union-attr]
+        for weight in (weight for weight in held if id(weight) in reached):
             trained[id(weight.untyped_storage())] += weight.nbytes
         idle = [
             name
@@ -58,29 +61,26 @@ class BorrowedNetworks:
     """
 
     def __init__(self, loss: nn.Module) -> None:
-        self._networks: list[tuple[str, Functional, TensorDictParams, dict]] = []
+        self._networks: list[tuple[str, nn.Module, TensorDictParams, dict]] = []
         self._copied: list[tuple[str, Tensor, bool]] = []
-        for child, params in loss.named_children():
+        for child, params in () if isinstance(loss, TD3Loss) else loss.named_children():
             name = child.removesuffix("_params")
             network = vars(loss).get(name)
             if isinstance(params, TensorDictParams) and isinstance(network, nn.Module):
-                borrowed, held = Functional(network), tensors_in(params)
-                own = {k: t for k, t in borrowed.tensors().items() if isinstance(t, nn.Parameter)}
+                own, held = dict(network.named_parameters()), tensors_in(params)
                 copied = {key: t for key, t in own.items() if t is not held.get(key)}
-                self._networks.append((name, borrowed, params, dict.fromkeys(own) | copied))
+                self._networks.append((name, network, params, dict.fromkeys(own) | copied))
                 self._copied += [(name, weight, weight.requires_grad) for weight in copied.values()]
 
-    def follow_networks(self) -> None:
-        for name, borrowed, params, weights in self._networks:
-            if borrowed.refresh():
-                own, held = borrowed.tensors(), tensors_in(params)
-                for key, copied in weights.items():
-                    if own.get(key) is not (held[key] if copied is None else copied):
-                        borrowed.forget()
-                        raise InputError(
-                            f"The weight {key} of {name} was replaced, and the loss would go on "
-                            f"training the old one. Change loss.{name}_params in place instead."
-                        )
+    def check(self) -> None:
+        for name, network, params, weights in self._networks:
+            own, held = Functional(network).tensors, tensors_in(params)
+            for key, copied in weights.items():
+                if own.get(key) is not (held[key] if copied is None else copied):
+                    raise InputError(
+                        f"The weight {key} of {name} was replaced, and the loss would go on "
+                        f"training the old one. Change loss.{name}_params in place instead."
+                    )
         for name, weight, learned in self._copied:
             if weight.requires_grad != learned:
                 raise InputError(

@@ -1,9 +1,14 @@
-"""State that an acting module keeps for each environment."""
+"""What an acting module remembers from step to step. None of it is a weight.
 
-from typing import Any
+TorchRL shares every buffer between a collector's workers, and overwrites it at a weight update.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Self
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 
 from modularl_td3.errors import InputError
@@ -15,25 +20,61 @@ ADD_IS_INIT = (
 
 
 class EnvState(nn.Module):
-    """A buffer that takes the shape of the batch it meets, or of the saved one that it loads."""
+    """Each environment's own state, which travels in the TensorDict under `key`.
 
-    value: Tensor
+    Collectors and rollouts hand that entry on from step to step. For a caller that builds each
+    step's TensorDict anew, it is kept in `value` instead.
+    """
 
-    def __init__(self, dtype: torch.dtype | None = None) -> None:
+    def __init__(self, key: NestedKey, dtype: torch.dtype | None = None) -> None:
         super().__init__()
-        self.register_buffer("value", torch.zeros(0, dtype=dtype))
-        self.register_load_state_dict_pre_hook(_take_saved_shape)
+        self.key, self.value = key, torch.zeros(0, dtype=dtype)
+        save_without_sharing(self, "value")
 
-    def forward(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
-        """Return the buffer, to be changed in place. A new shape starts from zeros."""
-        if self.value.shape != shape:
-            self.value = like.new_zeros(shape)
-        return self.value
+    def read(self, tensordict: TensorDictBase, shape: tuple[int, ...], like: Tensor) -> Tensor:
+        """Return the state after the step before, or zeros if there was none of this shape."""
+        state = tensordict.get(self.key, None)
+        state = self.value if state is None else state
+        return state.to(like.device) if state.shape == shape else like.new_zeros(shape)
+
+    def write(self, tensordict: TensorDictBase, state: Tensor) -> None:
+        if tensordict.get(self.key, None) is None:
+            if _form(self.value) == _form(state):
+                self.value.copy_(state.detach())  # in place, so that a graph can repeat it
+            else:
+                with torch.inference_mode(False):
+                    self.value = state.detach().clone()
+        tensordict.set(self.key, state)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.value = fn(self.value)
+        return super()._apply(fn, recurse)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Sending a tensor to another process would put it in memory that both share."""
+        return super().__getstate__() | {"value": self.value.new_zeros(0)}
 
 
-def _take_saved_shape(state: EnvState, state_dict: Any, prefix: str, *_: Any) -> None:
-    if (saved := state_dict.get(f"{prefix}value")) is not None:
-        state(saved.shape, state.value)
+def save_without_sharing(module: nn.Module, name: str) -> None:
+    """Put an attribute that is a tensor into the module's `state_dict`, without being a buffer."""
+    module.register_state_dict_post_hook(partial(_save, name))
+    module.register_load_state_dict_pre_hook(partial(_load, name))
+
+
+def _save(name: str, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    state[prefix + name] = getattr(module, name)
+
+
+def _load(name: str, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    own, saved = getattr(module, name), state.pop(prefix + name, None)
+    if saved is not None and saved.shape == own.shape:
+        own.copy_(saved)
+    elif saved is not None:
+        setattr(module, name, saved.to(own.device, copy=True))
+
+
+def _form(tensor: Tensor) -> tuple:
+    return tensor.shape, tensor.dtype, tensor.device
 
 
 def episode_starts(tensordict: TensorDictBase, batch: tuple[int, ...], *, ndim: int) -> Tensor:

@@ -17,7 +17,12 @@ from torchrl.envs.utils import ExplorationType, exploration_type
 from modularl_td3 import checks
 from modularl_td3.errors import InputError
 from modularl_td3.modules.bounds import ActionBounds
-from modularl_td3.modules.env_state import ADD_IS_INIT, EnvState, episode_starts
+from modularl_td3.modules.env_state import (
+    ADD_IS_INIT,
+    EnvState,
+    episode_starts,
+    save_without_sharing,
+)
 
 
 class Exploration(TensorDictModuleBase):
@@ -31,17 +36,27 @@ class Exploration(TensorDictModuleBase):
         self.action_key = action_key
         self.in_keys = [action_key]
         self.out_keys = [action_key]
-        self.register_buffer("env_steps", torch.tensor(0, device=action_spec.device))
+        self.env_steps = torch.tensor(0, device=action_spec.device)
+        save_without_sharing(self, "env_steps")
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         if exploration_type() not in (ExplorationType.RANDOM, None):
             return tensordict
-        tensordict.set(self.action_key, self.explore(tensordict[self.action_key], tensordict))
+        action = tensordict[self.action_key]
+        if self.env_steps.device != action.device:
+            self.env_steps = self.env_steps.to(action.device)
+        tensordict.set(self.action_key, self.explore(action, tensordict))
         self.env_steps.add_(tensordict.batch_size.numel())
         return tensordict
 
     @abstractmethod
     def explore(self, action: Tensor, tensordict: TensorDictBase) -> Tensor: ...
+
+    def _env_state(self, name: str) -> EnvState:
+        """Collectors leave an entry whose name starts with "_" out of their batches."""
+        action = [self.action_key] if isinstance(self.action_key, str) else self.action_key
+        self.out_keys = [*self.out_keys, "_".join(["", *action, name])]
+        return EnvState(self.out_keys[-1])
 
     def _keep(self, name: str, value: float | None) -> None:
         tensor = None if value is None else torch.tensor(value, device=self.env_steps.device)
@@ -155,20 +170,23 @@ class OUNoise(GaussianNoise):
         )
         self.in_keys = [action_key, "is_init"]
         self._keep("theta", checks.amount("theta", theta, most=1))
-        self.state = EnvState()
+        self.state = self._env_state(f"ou_{theta:g}".replace(".", "_"))  # two may add up
         self._warned = False
 
     def shape_noise(self, normal: Tensor, tensordict: TensorDictBase) -> Tensor:
-        state = self.state(normal.shape, normal)
+        state = self.state.read(tensordict, normal.shape, normal)
         if "is_init" in tensordict:
-            state.masked_fill_(episode_starts(tensordict, tensordict.shape, ndim=state.ndim), 0)
+            is_init = episode_starts(tensordict, tensordict.shape, ndim=state.ndim)
+            state = state.masked_fill(is_init, 0)
         elif not self._warned:
             self._warned = True
             warnings.warn(
                 f"OUNoise got no 'is_init', so its noise runs on across episodes. {ADD_IS_INIT}",
                 stacklevel=2,
             )
-        return state.mul_(1 - self.theta).add_(self.current_sigma * normal)
+        noise = state * (1 - self.theta) + self.current_sigma * normal
+        self.state.write(tensordict, noise)
+        return noise
 
 
 class EpisodeNoise(AdditiveNoise):
@@ -196,14 +214,16 @@ class EpisodeNoise(AdditiveNoise):
         self.in_keys = [action_key, "is_init"]
         self._keep("sigma_max", checks.amount("sigma_max", sigma_max))
         self._keep("sigma_min", checks.amount("sigma_min", sigma_min, most=sigma_max))
-        self.sigmas = EnvState()
+        self.sigmas = self._env_state("sigma")
 
     def shape_noise(self, normal: Tensor, tensordict: TensorDictBase) -> Tensor:
         is_init = episode_starts(tensordict, tensordict.shape, ndim=normal.ndim)
-        sigmas = self.sigmas(is_init.shape, normal)
+        sigmas = self.sigmas.read(tensordict, is_init.shape, normal)
         drawn = self.sigma_min + (self.sigma_max - self.sigma_min) * torch.rand_like(sigmas)
         # Zero marks an environment first met in the middle of an episode.
-        return sigmas.copy_(torch.where(is_init | (sigmas == 0), drawn, sigmas)) * normal
+        sigmas = torch.where(is_init | (sigmas == 0), drawn, sigmas)
+        self.sigmas.write(tensordict, sigmas)
+        return sigmas * normal
 
 
 class EpsilonGreedy(Exploration):

@@ -42,6 +42,7 @@ class HistoryWindow(TensorDictModuleBase):
 
     It has shape [..., H, d+1]. The last feature is 1 in a filled row; an empty row is all zeros.
     A critic that observes other entries than the actor gets its own window, "critic_history".
+    It reads the window before from that same entry, as collectors and rollouts hand it on.
     The last frames of an image "camera" go to "camera_frames", which is black before the first.
 
     >>> from tensordict import TensorDict
@@ -63,24 +64,26 @@ class HistoryWindow(TensorDictModuleBase):
         self._observed = list(dict.fromkeys([*vectors, *architecture.stacks]))
         self.in_keys = [*(entry.key for entry in self._observed), "is_init"]
         self.out_keys = [entry.key for entry in self._kept]
-        self.window = EnvState() if "history" in sides else None
-        self.critic_window = EnvState() if "critic_history" in sides else None
-        self.stacks = nn.ModuleList(EnvState(torch.uint8) for _ in architecture.stacks)
+        self.window = EnvState("history") if "history" in sides else None
+        self.critic_window = EnvState("critic_history") if "critic_history" in sides else None
+        self.stacks = nn.ModuleList(
+            EnvState(stack.key, torch.uint8) for stack in architecture.stacks.values()
+        )
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         entries, first = self._observations(tensordict), self._observed[0]
         observation = first.check(entries[first.key])
         batch = observation.shape[: observation.ndim - len(first.shape)]
         states = [*filter(None, (self.window, self.critic_window)), *self.stacks]
-        kept = {}
         for entry, state in zip(self._kept, states, strict=True):
-            shape = (*batch, *entry.shape)
-            kept[entry.key] = state(shape, state.value.to(observation.device))
-            is_init = episode_starts(tensordict, batch, ndim=len(shape))
-            entries[entry.key] = kept[entry.key].masked_fill(is_init, 0)
-        for key, window in advance(self.architecture, entries).items():
-            kept[key].copy_(window.detach())
-            tensordict.set(key, window)
+            before = state.read(
+                tensordict, (*batch, *entry.shape), state.value.to(observation.device)
+            )
+            is_init = episode_starts(tensordict, batch, ndim=before.ndim)
+            entries[entry.key] = before.masked_fill(is_init, 0)
+        windows = advance(self.architecture, entries)
+        for state in states:
+            state.write(tensordict, windows[state.key])
         return tensordict
 
     def add_next(self, batch: TensorDictBase) -> TensorDictBase:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torchrl.objectives import ValueEstimators
 
 from modularl_td3.errors import InputError
+from modularl_td3.objectives.support import batches
 from modularl_td3.objectives.td3 import TD3Loss
 
 
@@ -52,16 +53,16 @@ class CategoricalTD3Loss(TD3Loss):
 
     def value_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """Return Σᵢ cross-entropy(target, Zᵢ(s, a)) and metadata, and write the priorities."""
-        log_p = self.q_values(tensordict).log_softmax(-1)  # [critics, batch, atoms]
+        logits, next_logits = self.q_and_next_values(tensordict)  # [critics, batch, atoms]
+        log_p = self._checked(logits).log_softmax(-1)
         with torch.no_grad():
             next_p = torch.full_like(log_p[0], 1 / len(self.support))
             next_q = torch.zeros_like(next_p[..., 0])
-            if self.bootstraps:
-                pair = self.smooth_action(self.target_act(tensordict))
-                chosen = self.combine_next_values(self.target_q_values(pair).softmax(-1))
-                next_p = chosen.where(~self._terminated(tensordict, chosen), next_p)
-                next_q = self._mean(chosen)
-            returns = self._returns(tensordict, self.support.expand_as(next_p))  # r + γz
+            if next_logits is not None:
+                chosen = self.combine_next_values(self._checked(next_logits).softmax(-1))
+                terminated = batches.terminated(tensordict, self.tensor_keys, chosen)
+                next_p, next_q = chosen.where(~terminated, next_p), self._mean(chosen)
+            returns = self.bootstrap(tensordict, self.support.expand_as(next_p))  # r + γz
             target = project(returns, next_p, self.support)
             q, y = self._mean(log_p.exp()), self._mean(target)
             edge = (target[..., 0] + target[..., -1]).mean()
@@ -72,9 +73,8 @@ class CategoricalTD3Loss(TD3Loss):
 
     def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """Return -minᵢ Qᵢ(s, π(s)), whose gradient reaches the actor alone, and metadata."""
-        pair = self.act(tensordict)
-        logits = self.frozen_q_values(pair, first_only=not self.actor_sees_all_critics)
-        q = self._mean(logits.softmax(-1))  # [critics, batch]
+        pair, logits = self.act_and_values(tensordict)
+        q = self._mean(self._checked(logits).softmax(-1))  # [critics, batch]
         return self.actor_result(tensordict, self.actor_objective(q, pair, tensordict), q, pair)
 
     def combine_next_values(self, next_q: Tensor) -> Tensor:
@@ -92,8 +92,7 @@ class CategoricalTD3Loss(TD3Loss):
     def _mean(self, probabilities: Tensor) -> Tensor:
         return (probabilities * self.support).sum(-1)
 
-    def _as_values(self, outputs: Tensor, batch: TensorDictBase) -> Tensor:
-        """The passes give logits, [critics, batch, atoms]."""
+    def _checked(self, outputs: Tensor) -> Tensor:
         if outputs.shape[-1] != len(self.support):
             raise InputError(
                 f"The critics write {outputs.shape[-1]} numbers a row, but atoms is "

@@ -4,8 +4,8 @@ import torch
 from tensordict import TensorDictBase
 from torchrl import objectives
 
-from modularl_td3.objectives.functional import evaluating
 from modularl_td3.objectives.phase import Outcome, Phase
+from modularl_td3.objectives.support.functional import evaluating
 
 
 class DQNLoss(objectives.DQNLoss):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from modularl_td3 import checks
 from modularl_td3.columns import STEPS
-from modularl_td3.objectives.batches import require
+from modularl_td3.objectives.support.batches import require
 from modularl_td3.objectives.td3 import TD3Loss
 
 REMEMBERED_BATCHES = 1000  # by the mean square of the rewards

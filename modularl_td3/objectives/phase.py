@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from tensordict import TensorDictBase
 from torch import Tensor
@@ -11,13 +11,19 @@ from torch.optim import Optimizer
 LearningRate = float | Callable[[int], float]
 Outcome = Tensor | tuple[Tensor, Mapping[str, Any]] | Mapping[str, Any]
 
-BETAS = (0.9, 0.999)
-EPSILON = 1e-8
+
+class Usual(int):
+    """An `every` that is only a default, so that a learner's argument replaces it."""
+
+
+EVERY_UPDATE = Usual(1)
 
 
 @dataclass(frozen=True)
 class Phase:
     """One compiled part of an update: a step of descent, and what follows it.
+
+    An option that is None is left to the learner.
 
     Args:
         name: names the phase's optimiser in the learner's state, and its loss in the metrics.
@@ -29,7 +35,7 @@ class Phase:
         moves_targets: whether the soft update of all the loss's targets follows.
         after: tensor code to run last, compiled with the rest.
         max_grad_norm: a limit for the norm of the gradient.
-        lr: Adam's learning rate, or a function of the count of updates. None takes the learner's.
+        lr: Adam's learning rate, or a function of the count of updates.
         betas, eps: Adam's constants.
         weight_decay: added to the gradient as in Adam or, with `decoupled_weight_decay`, applied
             to the weights as in AdamW.
@@ -48,18 +54,25 @@ class Phase:
     objective: Callable[[TensorDictBase], Outcome] | None = None
     weights: Iterable[Tensor] | Callable[[], Iterable[Tensor]] | None = None
     _: KW_ONLY
-    every: int = 1
+    every: int = EVERY_UPDATE
     moves_targets: bool = False
     after: Callable[[], object] | None = None
     max_grad_norm: float | None = None
     lr: LearningRate | None = None
-    betas: tuple[float, float] = BETAS
-    eps: float = EPSILON
-    weight_decay: float = 0.0
-    decoupled_weight_decay: bool = False
+    betas: tuple[float, float] | None = None
+    eps: float | None = None
+    weight_decay: float | None = None
+    decoupled_weight_decay: bool | None = None
     optimizer: Optimizer | None = None
     scheduler: Any = None
 
     def __post_init__(self) -> None:
         if self.weights is not None and not callable(self.weights):  # a generator runs only once
             object.__setattr__(self, "weights", list(self.weights))
+
+
+@runtime_checkable
+class DeclaresPhases(Protocol):
+    """All that a loss may offer a learner beyond being a `LossModule`."""
+
+    def phases(self) -> Iterable[Phase]: ...

@@ -6,8 +6,8 @@ from torch import Tensor
 from torch.distributions import Categorical
 from torchrl.objectives import ClipPPOLoss
 
-from modularl_td3.objectives.functional import evaluating
 from modularl_td3.objectives.phase import Outcome, Phase
+from modularl_td3.objectives.support.functional import evaluating
 
 
 class PPOLoss(ClipPPOLoss):

@@ -3,15 +3,15 @@
 from typing import Any
 
 import torch
-from tensordict import NestedKey, TensorDictBase
+from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torchrl.objectives import LossModule
 from torchrl.objectives.utils import TargetNetUpdater
 
-from modularl_td3 import checks
+from modularl_td3 import checks, defaults
 from modularl_td3.errors import InputError
 from modularl_td3.internals.torchrl import note_target_updater
-from modularl_td3.objectives.params import tensors_in, tensors_of
+from modularl_td3.objectives.support.params import tensors_in, tensors_of
 
 
 class SoftUpdate(TargetNetUpdater):
@@ -38,7 +38,7 @@ class SoftUpdate(TargetNetUpdater):
     ) -> None:
         # The base constructor is left out because it overwrites the targets.
         if tau is None:
-            tau = 0.005 if eps is None else 1 - eps
+            tau = defaults.TAU if eps is None else 1 - eps
         elif eps is not None:
             raise InputError(f"Got tau={tau} and eps={eps}. Give only one: eps is 1 - tau.")
         self._tau = torch.zeros((), dtype=torch.float64)  # a tensor, so that no graph bakes it in
@@ -123,7 +123,7 @@ def target_names(loss: nn.Module) -> list[str]:
 
 
 def _check_alike(online: nn.Module, target: nn.Module) -> None:
-    shapes: list[dict[NestedKey, Any]] = [
+    shapes: list[dict[str, Any]] = [
         {key: tuple(tensor.shape) for key, tensor in tensors_of(module).items()}
         for module in (online, target)
     ]

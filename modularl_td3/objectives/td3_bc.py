@@ -38,8 +38,7 @@ class TD3BCLoss(TD3Loss):
 
     def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """Return -α Q₁(s, π(s)) / mean |Q₁| + (π(s) - a)², and metadata."""
-        pair = self.act(tensordict)
-        q = self.frozen_q_values(pair, first_only=not self.actor_sees_all_critics)
+        pair, q = self.act_and_values(tensordict)
         size = q.detach().abs().mean()
         weight = torch.where(size > 0, self.alpha / size, 0)
         error = self.unit_action(pair) - self.unit_action(tensordict)

@@ -8,11 +8,20 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import modularl_td3 as td3
+from modularl_td3 import defaults
 
 if TYPE_CHECKING:
     from tensordict.nn import TensorDictModule
     from torch import nn
     from torchrl.data import TensorSpec
+
+LEFT_OPEN = {
+    "lr": defaults.LR,
+    "betas": defaults.BETAS,
+    "eps": defaults.EPSILON,
+    **dict.fromkeys(["actor_max_grad_norm", "critic_max_grad_norm"], 0),
+    **dict.fromkeys(["actor_weight_decay", "critic_weight_decay", "decoupled_weight_decay"], 0),
+}
 
 
 class ActorCriticRecipe(td3.OffPolicyRecipe, section="Actor and critics"):
@@ -147,7 +156,7 @@ class ActorCriticRecipe(td3.OffPolicyRecipe, section="Actor and critics"):
         if self.bf16 and not self.device.startswith("cuda"):
             raise td3.InputError(f"bf16 is for CUDA, but device is '{self.device}'. Leave it out.")
         rates = {"actor_lr": self.actor_lr, "critic_lr": self.critic_lr}
-        return {
+        arguments = {
             "lr": self.learning_rate(),
             **{name: self.learning_rate(rate) for name, rate in rates.items() if rate is not None},
             "betas": self.adam_betas,
@@ -163,6 +172,8 @@ class ActorCriticRecipe(td3.OffPolicyRecipe, section="Actor and critics"):
             "autocast": torch.bfloat16 if self.bf16 else None,
             "compile": self.compile,
         }
+        # What a loss declares for a phase holds where a setting is at its default.
+        return {k: v for k, v in arguments.items() if k not in LEFT_OPEN or v != LEFT_OPEN[k]}
 
     def make_exploration(self, action_spec: TensorSpec) -> nn.Module:
         sigma = self.exploration_noise

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
+from modularl_td3 import defaults
 from modularl_td3.errors import InputError
 from modularl_td3.recipes.run_settings import RunSettings
 from modularl_td3.settings.declaration import setting
@@ -66,7 +67,7 @@ class Recipe(RunSettings, section="Networks and learning"):
     warm_preset: ClassVar[dict[str, Any]] = {}
 
     gamma: float = setting(0.99, "discount factor", most=1)
-    lr: float = setting(3e-4, "learning rate of Adam")
+    lr: float = setting(defaults.LR, "learning rate of Adam")
     lr_decay_updates: int = setting(
         0, "updates over which the learning rates fall linearly to lr_floor; 0 keeps them constant"
     )
@@ -77,10 +78,12 @@ class Recipe(RunSettings, section="Networks and learning"):
         needs=("lr_decay_updates",),
     )
     adam_betas: tuple[float, float] = setting(
-        (0.9, 0.999), "decay rates of Adam's first and second moments", below=1
+        defaults.BETAS, "decay rates of Adam's first and second moments", below=1
     )
-    adam_eps: float = setting(1e-8, "epsilon in Adam's denominator", positive=True)
-    batch_size: int = setting(256, "transitions in each update", positive=True, most=2**22)
+    adam_eps: float = setting(defaults.EPSILON, "epsilon in Adam's denominator", positive=True)
+    batch_size: int = setting(
+        defaults.BATCH_SIZE, "transitions in each update", positive=True, most=2**22
+    )
     anchor_updates: int = setting(
         10_000,
         "a penalty holds an inherited actor near the policy it began as, and the allowed distance "

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
+from modularl_td3 import defaults
 from modularl_td3.recipes.logged_data import LoggedDataRecipe
 from modularl_td3.settings.declaration import setting
 
@@ -39,7 +40,7 @@ class OffPolicyRecipe(LoggedDataRecipe, section="Replay"):
     """
 
     tau: float = setting(
-        0.005,
+        defaults.TAU,
         "fraction of the way that a soft update moves the target networks",
         positive=True,
         most=1,

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, ClassVar
 
 import modularl_td3 as td3
+from modularl_td3 import defaults
 
 if TYPE_CHECKING:
     from tensordict.nn import TensorDictModule
@@ -26,7 +27,7 @@ class PPORecipe(td3.Recipe, section="PPO"):
     discrete = True
 
     actor_lr: float | None = td3.setting(
-        3e-4, "learning rate of the actor; giving lr replaces this default", splits="lr"
+        defaults.LR, "learning rate of the actor; giving lr replaces this default", splits="lr"
     )
     critic_lr: float | None = td3.setting(
         1e-3, "learning rate of the critic; giving lr replaces this default", splits="lr"

@@ -6,6 +6,7 @@ import warnings
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import modularl_td3 as td3
+from modularl_td3 import defaults
 
 if TYPE_CHECKING:
     from tensordict.nn import TensorDictModule
@@ -28,7 +29,9 @@ class TD3Recipe(td3.ActorCriticRecipe, section="TD3"):
         positive=True,
         most=1000,
     )
-    policy_delay: int = td3.setting(2, "critic updates for each update of the actor", positive=True)
+    policy_delay: int = td3.setting(
+        defaults.POLICY_DELAY, "critic updates for each update of the actor", positive=True
+    )
     policy_noise: float = td3.setting(
         0.2,
         "standard deviation of the target smoothing noise, as a fraction of half the action range; "
@@ -58,4 +61,5 @@ class TD3Recipe(td3.ActorCriticRecipe, section="TD3"):
         return {"policy_noise": self.policy_noise, "noise_clip": self.noise_clip}
 
     def learner_arguments(self) -> dict[str, Any]:
-        return super().learner_arguments() | {"policy_delay": self.policy_delay}
+        delay = None if self.policy_delay == defaults.POLICY_DELAY else self.policy_delay
+        return super().learner_arguments() | {"policy_delay": delay}

@@ -22,6 +22,7 @@ from modularl_td3.replay.steps import (
     entry,
     time_major,
 )
+from modularl_td3.replay.streams import Streams, joined, with_cuts
 
 GOAL, NEXT_GOAL, ACHIEVED = "desired_goal", ("next", "desired_goal"), ("next", "achieved_goal")
 WINDOWS = ("history", "critic_history")
@@ -82,6 +83,7 @@ class Hindsight:
         self._open = OpenEpisodes(longest)
         self._excused: float = EXCUSED_DISAGREEMENTS  # below 0 once it has warned
         self._no_rows: Columns = {}
+        self._streams = Streams()
 
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
         """Take the next [env, time] batch, and return the copies of the episodes that it ends."""
@@ -93,11 +95,12 @@ class Hindsight:
             entry(batch, key)
         steps = columns_of(batch)
         self._no_rows = {key: value[0, :0] for key, value in steps.items()}
-        return self._as_batch(self.push(steps))
+        given_up = self._streams.switch(self, steps)
+        return self._as_batch(joined([*given_up, self.push(with_cuts(steps))], dim=0))
 
     def flush(self) -> TensorDictBase:
         """Relabel the unfinished episodes as if they were truncated now, and forget them."""
-        return self._as_batch(self.drain())
+        return self._as_batch(joined(self._streams.drain(self), dim=0))
 
     def push(self, steps: Columns) -> Columns:
         """Do what a call does, on [env, time, ...] columns. Without copies, return no columns."""
@@ -119,9 +122,16 @@ class Hindsight:
         return self._relabel(Episodes({k: value.to(device) for k, value in steps.items()}, last))
 
     def state_dict(self) -> dict[str, Any]:
-        return self._open.state_dict()
+        return self.held() | self._streams.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.hold(state)
+        self._streams.load_state_dict(state)
+
+    def held(self) -> dict[str, Any]:
+        return self._open.state_dict()
+
+    def hold(self, state: dict[str, Any]) -> None:
         self._open.load_state_dict(state)
 
     def _relabel(self, episodes: Episodes) -> Columns:

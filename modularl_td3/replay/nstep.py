@@ -21,6 +21,7 @@ from modularl_td3.replay.steps import (
     nest,
     unnest,
 )
+from modularl_td3.replay.streams import Streams, joined, with_cuts
 
 Group = tuple[str, ...]  # the names between "next" and an entry: () or, say, ("agents",)
 
@@ -34,6 +35,7 @@ class NStep:
 
     The last `n_steps - 1` steps of every env wait for the next batch, finished or not, so that
     shapes never depend on data. The first outputs are shorter by as much, and may be empty.
+    Batches of several workers are kept apart by their ("collector", "traj_ids").
 
     Every entry named "reward" under "next" is summed, at any depth, or else those in `reward_keys`,
     which are given without "next". A group such as "agents" gets its own "steps_to_next_obs",
@@ -61,6 +63,7 @@ class NStep:
         self._held: Columns = {}
         self._env_shape: tuple[int, ...] = ()
         self._groups: Groups = ()
+        self._streams = Streams()
 
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
         """Take the next [env, time] batch, and return the n-step transitions that it completes."""
@@ -69,14 +72,14 @@ class NStep:
         steps = columns_of(batch)
         for key in (*(self._rewards(steps) or [REWARD]), *(_done_keys(steps).values() or [DONE])):
             entry(batch, key)
-        rows = self.push(steps)
+        rows = joined([*self._streams.switch(self, steps), self.push(with_cuts(steps))], dim=1)
         self._groups = Layout.of(batch).groups
         self._env_shape = tuple(batch.batch_size[:-1])
         return self._as_batch(rows, device=batch.device, names=batch.names)
 
     def flush(self) -> TensorDictBase:
         """Return the waiting steps as if every episode was truncated now, and forget them."""
-        rows = self.drain()
+        rows = joined(self._streams.drain(self), dim=1)
         if not rows:
             return TensorDict(batch_size=[*self._env_shape, 0])
         return self._as_batch(rows, device=next(iter(rows.values())).device)
@@ -111,10 +114,17 @@ class NStep:
         return {key: torch.ones(shape, dtype=torch.long) for key, (_, shape) in shapes.items()}
 
     def state_dict(self) -> dict[str, Any]:
+        return self.held() | self._streams.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.hold(state)
+        self._streams.load_state_dict(state)
+
+    def held(self) -> dict[str, Any]:
         held = nest(cloned(self._held))
         return {"held": held, "env_shape": list(self._env_shape), **save_groups(self._groups)}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def hold(self, state: dict[str, Any]) -> None:
         self._held = cloned(unnest(state["held"]))
         self._env_shape = tuple(state["env_shape"])
         self._groups = load_groups(state)

@@ -13,7 +13,7 @@ from torchrl.envs import ExplorationType, set_exploration_type
 
 from modularl_td3.modules.architecture import Architecture
 from modularl_td3.modules.ends import ActionInput
-from modularl_td3.objectives.functional import evaluating, layers_of
+from modularl_td3.objectives.support.functional import evaluating, layers_of
 from modularl_td3.training.generators import generators_kept
 
 MARGIN = 0.1  # of the range of possible values; critics overshoot it a little while they learn

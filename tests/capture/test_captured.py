@@ -8,8 +8,8 @@ from torch import nn
 
 from modularl_td3.capture import Captured, captured, recorder
 from modularl_td3.capture.cuda import compile_kernels
-from modularl_td3.capture.trace import trace
 from modularl_td3.internals import pytorch
+from tests.capture.cpu.agreement import trace
 
 
 class Regression(nn.Module):
@@ -22,10 +22,8 @@ class Regression(nn.Module):
         self.register_buffer("totals", torch.zeros(2, 2))
         self.scale = 1.0
         self.rows = list(self.totals)
-        self.calls = []
 
     def forward(self, batch):
-        self.calls.append(None)
         inputs = batch["x"] + 0.1 * torch.randn(batch["x"].shape)
         loss = self.scale * (self.network(inputs) - batch["y"]).square().mean()
         weights = [weight for weight in self.parameters() if weight.requires_grad]
@@ -43,12 +41,12 @@ def batch(size=5, device="cpu"):
 def run(enabled, change=lambda model: None, later_size=5):
     torch.manual_seed(0)
     model = Regression()
-    step = Captured(model, name="step", watch=[model], enabled=enabled)
+    step = Captured(model, name="step", enabled=enabled)
     results = [step(batch()) for _ in range(3)]
     change(model)
     results += [step(batch(later_size)) for _ in range(3)]
     assert step.enabled == enabled
-    return (results, model.state_dict(), torch.rand(1)), len(model.calls)
+    return results, model.state_dict(), torch.rand(1)
 
 
 CHANGES = {
@@ -68,22 +66,21 @@ CHANGES = {
 @pytest.mark.usefixtures("no_compiler")
 class TestTraced:
     @pytest.mark.parametrize("change", CHANGES)
-    def test_agrees_with_eager_across_a_change(self, change):
+    def test_agrees_with_eager_across_a_change(self, change, traces):
         change, captures_again = CHANGES[change]
-        actual, calls = run(True, change)
-        torch.testing.assert_close(actual, run(False, change)[0])
-        assert calls == (4 if captures_again else 2)  # a rehearsal and a trace for each capture
+        torch.testing.assert_close(run(True, change), run(False, change))
+        assert len(traces) == 1 + captures_again
 
     def test_another_shape_is_captured_anew(self):
-        torch.testing.assert_close(run(True, later_size=7)[0], run(False, later_size=7)[0])
+        torch.testing.assert_close(run(True, later_size=7), run(False, later_size=7))
 
-    def test_returning_to_earlier_settings_reuses_their_graph(self):
+    def test_returning_to_earlier_settings_reuses_their_graph(self, traces):
         model = Regression()
-        step = Captured(model, name="step", watch=[model])
+        step = Captured(model, name="step")
         for mode in (True, False, True, False):
             model.train(mode)
             step(batch())
-        assert len(model.calls) == 4
+        assert len(traces) == 2
 
     def test_results_are_fresh_and_noise_varies(self):
         state = torch.zeros(2)
@@ -105,7 +102,7 @@ class TestTraced:
                 holder.total = torch.zeros_like(x)
             return holder.total.add_(x).clone()
 
-        step = Captured(count, name="step", watch=[holder])
+        step = Captured(count, name="step")
         assert [step(torch.ones(())).item() for _ in range(4)] == [1, 2, 3, 4]
         assert step.enabled
 
@@ -126,7 +123,7 @@ class TestTraced:
 
     def test_a_copy_works_on_its_own_tensors(self):
         model = nn.BatchNorm1d(3)
-        step = Captured(model, name="step", watch=[model])
+        step = Captured(model, name="step")
         step(torch.randn(4, 3))
         twin = copy.deepcopy(step)
         twin(torch.randn(4, 3))
@@ -176,7 +173,7 @@ def test_state_that_is_rebound_is_never_frozen(start):
         holder.count = holder.count + 1
         return torch.as_tensor(holder.count)
 
-    step = Captured(count, name="step", watch=[holder])
+    step = Captured(count, name="step")
     with pytest.warns(UserWarning, match="on every call"):
         assert [step().item() for _ in range(4)] == [1, 2, 3, 4]
 
@@ -198,7 +195,7 @@ def test_an_error_in_the_step_is_raised_and_changes_nothing():
 @pytest.mark.parametrize("change", ["tensor in place", "new storage", "eval mode"])
 def test_compiled_agrees_with_eager(change):
     change, _ = CHANGES[change]
-    torch.testing.assert_close(run(True, change)[0], run(False, change)[0])
+    torch.testing.assert_close(run(True, change), run(False, change))
 
 
 @pytest.mark.compiles
@@ -225,16 +222,14 @@ def test_cuda_graph_replays_draw_new_noise_and_start_from_untouched_state():
 class TestAsIfCompiling:
     def test_a_distribution_is_captured_and_validates_again_afterwards(self, monkeypatch):
         monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
-        seen = []
 
         def density(scale):
-            seen.append(bool(torch.compiler.is_compiling()))
-            return torch.distributions.Normal(0 * scale, scale).log_prob(0 * scale).exp()
+            value = torch.distributions.Normal(0 * scale, scale).log_prob(0 * scale).exp()
+            return value * bool(torch.compiler.is_compiling())
 
         step = Captured(density, name="step")
         assert step(torch.tensor(2.0)).item() == pytest.approx(0.19947, abs=1e-5)
-        assert step.enabled
-        assert seen == [True, True]
+        assert step.variants
         assert torch.compiler.is_compiling() is False
         with pytest.raises(ValueError, match="scale"):
             density(torch.tensor(-1.0))

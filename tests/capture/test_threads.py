@@ -55,18 +55,18 @@ def test_code_in_another_thread_is_not_compiling_and_draws_no_number_twice():
         return noise
 
     drawn += [Captured(step, name="step")().item(), torch.rand(()).item()]
-    assert flags == [False, False]
-    assert len(set(drawn)) == 4
+    assert flags == [False]
+    assert len(set(drawn)) == 3
 
 
 @pytest.mark.parametrize("fails", ["inside", "afterwards"])
 def test_a_failed_trace_undoes_its_step(fails, monkeypatch):
-    count, calls = torch.zeros(()), []
+    count = torch.zeros(())
 
     def step():
-        calls.append(count.add_(1))
+        count.add_(1)
         noise = torch.rand(())
-        if fails == "inside" and len(calls) == 2:
+        if fails == "inside" and torch.compiler.is_compiling():
             raise RuntimeError("cannot be traced")
         return noise
 

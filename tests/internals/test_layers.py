@@ -17,8 +17,9 @@ def test_an_override_takes_the_place_of_the_hooks_and_forward():
     layer = nn.Identity()
     layer.register_forward_pre_hook(before := lambda _, inputs: inputs[0] + 1)
     layer.register_forward_hook(after := lambda _, inputs, result: 2 * result)
-    vars(layer)[internals.CALL_OVERRIDE] = lambda x: -x
-    assert (layer(3), internals.call_with_hooks(layer, 3)) == (-3, 8)
+    with internals.overriding_call([layer], lambda _, run, x: (-x, run(x))):
+        assert layer(3) == (-3, 8)
+    assert layer(3) == 8
     assert internals.forward_hooks(layer) == [before, after]
 
 
@@ -44,7 +45,26 @@ def test_gradient_hooks_can_be_listed_and_suspended():
     with internals.without_gradient_hooks([weight]):
         assert torch.autograd.grad(2 * weight, weight) == (2,)
     assert torch.autograd.grad(2 * weight, weight) == (-2,)
-    assert internals.gradient_hooks(weight) == [torch.neg]
+    weight.register_post_accumulate_grad_hook(print)
+    found = [list(hooks.values()) for hooks in internals.gradient_hooks(weight)]
+    assert found == [[torch.neg], [print]]
+
+
+def test_a_backward_pass_knows_whose_gradient_is_wanted():
+    weight, other, answers = nn.Parameter(torch.zeros(())), nn.Parameter(torch.zeros(())), []
+    total, node = weight + other, torch.autograd.graph.get_gradient_edge(weight).node
+    total.register_hook(lambda _: answers.append(internals.gradient_is_wanted(node)))
+    total.backward(retain_graph=True)
+    for wanted in weight, other:
+        total.backward(inputs=[wanted], retain_graph=True)
+        torch.autograd.grad(total, wanted, retain_graph=True)
+    assert answers == [True, True, True, False, False]
+
+
+def test_a_module_keeps_its_parts_and_its_mode_under_these_names():
+    layer = nn.Sequential(nn.Identity())
+    assert vars(layer).keys() >= internals.MODULE_STATE
+    assert list(vars(layer)[internals.SUBMODULES].values()) == [layer[0]]
 
 
 def test_a_vector_is_parted_into_views():

@@ -16,6 +16,9 @@ PACKAGE = Path(modularl_td3.__file__).parent
 DOCUMENTED = {"_asdict", "_replace", "_fields", "_exit", "_reset", "_step"}
 # What a library's base class has its subclasses define, and the test that fails without it.
 HOOKS = {
+    "_AcceptedKeys": "objectives/test_torchrl_interface.py::test_nested_keys",
+    "_apply": "objectives/test_critics.py::test_an_earlier_optimiser_survives_casting_and_loading",
+    "_make_vmap": "objectives/test_td3.py::test_time_limits_bootstrap_from_the_smaller_critic",
     "_call": "envs/test_borders.py::test_a_torchrl_env_is_held_to_its_specs",
     "_empty": "internals/test_torchrl.py::test_emptying_a_buffer_empties_its_sampler",
     "_get_entropy": "recipes/test_on_device.py::test_on_the_meta_device",

@@ -9,22 +9,20 @@ from dataclasses import dataclass
 import gymnasium as gym
 import pytest
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, lazy_stack
 from tensordict.nn import TensorDictModule
 from torch import nn
 from torchrl.collectors import _runner
 from torchrl.data import LazyTensorStorage, ReplayBuffer, SliceSampler, TensorDictReplayBuffer
 from torchrl.data.replay_buffers.sample_units import Transition
 from torchrl.envs import GymWrapper, SerialEnv
-from torchrl.modules import MLP, ValueOperator
-from torchrl.objectives import DDPGLoss, ValueEstimators
+from torchrl.objectives import LossModule, ValueEstimators
 
 from modularl_td3 import DeviceCollector, PrioritizedSampler, make_env
-from modularl_td3.capture.guard import Guard
 from modularl_td3.collectors.serving import Worker
 from modularl_td3.internals import torchrl as internals
+from modularl_td3.internals.tensordict import CONTENTS
 from modularl_td3.internals.torchrl import (
-    HookedLoss,
     estimator_settings,
     loss_device,
     note_target_updater,
@@ -46,21 +44,11 @@ def linear_policy():
     return TensorDictModule(nn.Linear(3, 1), ["observation"], ["action"])
 
 
-@pytest.mark.filterwarnings("ignore:No target network updater")
-def test_a_loss_fills_only_the_known_caches():
-    critic = ValueOperator(MLP(4, 1, num_cells=[4]), ["observation", "action"])
-    loss = DDPGLoss(linear_policy(), critic)
-    loss.make_value_estimator()
-    assert loss.in_keys  # worked out once, on first use
-    before = Guard([loss])
-    loss(make_env("Pendulum-v1").rollout(2).reshape(-1))
-    assert all(vars(loss)[name] for name in internals.CACHES)
-    assert Guard([loss]).changes(before) == []
-
-
 def test_a_tensordict_keeps_its_entries_in_a_dict():
     batch = rows(2)
-    assert [vars(batch)[name] for name in internals.ENTRIES] == [{"step": batch["step"]}]
+    holders = [vars(one) for one in (batch, lazy_stack([batch]))]
+    found = [[own[name] for name in CONTENTS & own.keys()] for own in holders]
+    assert found == [[{"step": batch["step"]}], [[batch]]]
 
 
 def test_an_unchecked_tensordict_is_like_any_other():
@@ -154,52 +142,42 @@ class TestHooksOfBaseClasses:
         assert Worker._use_buffers is False
 
 
-class Hooked(HookedLoss):
+class Plain(LossModule):
     @dataclass
     class Keys:
         priority_weight: str = "weight"
 
-    default_keys, reduction = Keys, "mean"
+    _AcceptedKeys, reduction = Keys, "mean"
     actor: nn.Module
     actor_params: nn.Module
     target_actor_params: nn.Module
 
     def __init__(self):
         super().__init__()
-        self.calls = []
         self.convert_to_functional(nn.Linear(1, 1), "actor", create_target_params=True)
 
-    def _keys_changed(self):
-        self.calls.append("keys")
 
-    def _tensors_moved(self):
-        self.calls.append("moved")
-
-
-def test_a_loss_hears_of_new_keys_and_moves():
-    loss = Hooked()
-    loss.set_keys(priority_weight="w")
-    loss.to("meta").set_vmap_randomness("same")
-    assert loss.calls == ["keys", "moved"]
-    assert (Hooked().vmap_randomness, loss_device(loss)) == ("different", torch.device("meta"))
+def test_a_loss_knows_its_device_and_refuses_keys_as_arguments():
+    loss = Plain().to("meta")
+    assert loss_device(loss) == torch.device("meta")
     with pytest.raises(RuntimeError, match="set_keys"):
         refuse_key_arguments(loss, priority="p")
 
 
 def test_a_loss_is_weighted_and_masked():
     batch = TensorDict(weight=[1.0, 3, 9], collector={"mask": [True, True, False]}, batch_size=[3])
-    assert reduce_loss(Hooked(), torch.tensor([8.0, 4, 100]), batch) == (8 + 3 * 4) / 4
+    assert reduce_loss(Plain(), torch.tensor([8.0, 4, 100]), batch) == (8 + 3 * 4) / 4
 
 
 def test_an_estimator_gets_its_defaults_and_is_not_built_by_looking():
-    loss = Hooked()
+    loss = Plain()
     kind, settings = estimator_settings(loss, ValueEstimators.TDLambda, gamma=0.5)
     assert (kind, settings["gamma"], settings["lmbda"]) == (ValueEstimators.TDLambda, 0.5, 0.95)
     assert present_estimator(loss) is None
 
 
 def test_a_loss_stops_warning_once_it_has_an_updater():
-    loss = Hooked()
+    loss = Plain()
     with pytest.warns(UserWarning, match="No target network updater"):
         assert loss.target_actor_params is not None
     note_target_updater(loss)

@@ -214,12 +214,10 @@ def test_no_graph_goes_stale(which, change):
 
 
 @both_modes
-def test_assignments_count_from_the_next_update_without_a_new_capture(compile):
+def test_assignments_count_from_the_next_update_without_a_new_capture(compile, traces):
     networks = make_networks()
     reference = ReferenceTD3(*networks, lr=1e-2)
     learner = make_learner(*networks, lr=1e-2, critic_max_grad_norm=1e3, compile=compile)
-    calls = []
-    learner.loss.target_noise.register_forward_hook(lambda *_: calls.append(None))
     update_alike(learner, reference, times=2)
     learner.tau = reference.tau = 0.3
     learner.lr, learner.actor_lr, learner.critic_max_grad_norm = 0.02, 0.03, 1e4
@@ -228,7 +226,7 @@ def test_assignments_count_from_the_next_update_without_a_new_capture(compile):
     learner.policy_delay = reference.policy_delay = 1
     update_alike(learner, reference, times=3)
     reference.assert_matches(learner.loss, **CLOSE)
-    assert len(calls) == (2 if compile else 5)
+    assert traces == ["critic update", "actor update"] * compile
     with pytest.raises(InputError, match="betas cannot be changed"):
         learner.betas = (0, 0)
 

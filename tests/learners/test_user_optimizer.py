@@ -51,35 +51,27 @@ def learner_and_loop(kind, schedule=None):
     return Learner(network, phases=[phase], batch_size=12), plain
 
 
-def count_traces(learner):
-    calls = []
-    learner.loss.register_forward_hook(lambda *_: calls.append(None))
-    return calls
-
-
 @pytest.mark.compiles
 @pytest.mark.parametrize("name", TRACEABLE)
-def test_pytorchs_optimisers_compile_once_under_a_falling_rate(name):
+def test_pytorchs_optimisers_compile_once_under_a_falling_rate(name, traces):
     learner, plain = learner_and_loop(
         TRACEABLE[name], partial(lr_scheduler.ExponentialLR, gamma=0.8)
     )
-    calls = count_traces(learner)
     update_alike(learner, plain, times=8)
     assert is_compiled(learner)
-    assert len(calls) <= 3  # the step that makes the state, a rehearsal and a trace
+    assert len(traces) <= 2  # the step that makes the state, and the next
     assert_close(learner.loss.state_dict(), plain.network.state_dict(), **CLOSE)
 
 
 @pytest.mark.parametrize("kind", [optim.Adam, partial(optim.SGD, momentum=0.9)])
-def test_a_scheduler_may_cycle_the_momentum_and_is_saved(kind, no_compiler):
+def test_a_scheduler_may_cycle_the_momentum_and_is_saved(kind, no_compiler, traces):
     schedule = partial(lr_scheduler.OneCycleLR, max_lr=0.05, total_steps=30)
     (first, plain), (second, _) = learner_and_loop(kind, schedule), learner_and_loop(kind, schedule)
-    calls = count_traces(first)
     update_alike(first, plain, times=20)
+    assert len(traces) <= 2
     second.update(make_batch())
     second.load_state_dict(first.state_dict())
     update_alike(second, plain, times=5)
-    assert len(calls) <= 3
     assert_close(second.loss.state_dict(), plain.network.state_dict(), **CLOSE)
 
 

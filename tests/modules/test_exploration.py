@@ -157,9 +157,7 @@ def test_never_reads_the_host(make, action):
 def test_a_captured_module_follows_its_counter_and_settings(make, action, no_compiler):
     module = make()
     eager = copy.deepcopy(module)
-    captured = Captured(
-        lambda inputs: module(TensorDict(inputs, [20]))["action"], name="noise", watch=[module]
-    )
+    captured = Captured(lambda inputs: module(TensorDict(inputs, [20]))["action"], name="noise")
     for call in range(7):
         inputs = step(20, action=action, is_init=torch.rand(20) < 0.5)
         with torch.random.fork_rng([]):

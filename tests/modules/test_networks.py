@@ -95,7 +95,7 @@ def test_a_captured_actor_keeps_normalising(no_compiler):
     architecture = continuous(history=3, normalize=True)
     actor = make_actor(architecture).module
     eager = copy.deepcopy(actor)
-    captured = Captured(actor, name="actor", watch=[actor])
+    captured = Captured(actor, name="actor")
     for _ in range(3):
         window = random_inputs(architecture, 4)["history"]
         assert_close(captured(window), eager(window))

@@ -17,11 +17,10 @@ pytestmark = pytest.mark.filterwarnings("error:.*eagerly")
 
 @pytest.mark.compiles
 @pytest.mark.parametrize("route", ["modules", "loss"])
-def test_ten_updates_match_the_reference(route):
+def test_ten_updates_match_the_reference(route, traces):
     actor, critics = make_networks()
-    reference, calls = ReferenceTD3(actor, critics, tau=0.1, lr=1e-2), []
+    reference = ReferenceTD3(actor, critics, tau=0.1, lr=1e-2)
     loss = make_loss(critics, actor, compile=True)
-    loss.target_noise.register_forward_hook(lambda *_: calls.append(None))
     weights = (
         nn.ModuleList(critics).parameters() if route == "modules" else loss.critic_parameters()
     )
@@ -38,7 +37,7 @@ def test_ten_updates_match_the_reference(route):
         if update % 2 == 0:
             targets.step()
     reference.assert_matches(loss, atol=1e-5, rtol=1e-4)
-    assert len(calls) == 2  # a rehearsal and a trace
+    assert traces == ["value loss", "actor loss"]
 
 
 def test_a_whole_call_gives_the_eager_results_and_separate_gradients(no_compiler):

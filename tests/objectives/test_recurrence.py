@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from torchrl.modules import GRUModule, LSTMModule, set_recurrent_mode
 
 from modularl_td3 import TD3Learner, TD3Loss
-from modularl_td3.objectives.recurrence import unrolling
+from modularl_td3.objectives.support.recurrence import unrolling
 from tests.learners.test_td3 import CLOSE, is_compiled
 from tests.objectives.parts import with_targets
 from tests.reference_td3 import HIGH, LOW, Actor, Critic, make_batch

@@ -240,9 +240,7 @@ def test_a_captured_update_equals_the_eager_one(kind, no_compiler):
         torch.manual_seed(0)
         loss, batch = normalised_loss(kind), make_batch()
         targets = SoftUpdate(loss, tau=0.1)
-        step = Captured(
-            lambda: descend(loss, targets, batch), name="update", watch=[loss], enabled=enabled
-        )
+        step = Captured(lambda: descend(loss, targets, batch), name="update", enabled=enabled)
         for gamma, sigma in (0.99, 0.2), (0.5, 0.2), (0.5, 0.01):
             loss.gamma, loss.policy_noise = gamma, sigma
             step()

@@ -80,7 +80,10 @@ def _lower(
         builder.adopt(tensor, outside=True)
     changes_state = any(b.storage is not None for b in buffers(list(map(builder.view, changed))))
     has_effects = changes_state or torch.Tag.nondeterministic_seeded in operation.tags
-    result = recording.run(operation, args, kwargs) if has_effects else operation(*args, **kwargs)
+    if has_effects:
+        result = recording.run(operation, args, kwargs, given)
+    else:
+        result = operation(*args, **kwargs)
     outputs = pytorch.tensors(result)
     new = [tensor for tensor in outputs if builder.adopt(tensor, outside=False)]
     if torch.Tag.inplace_view in operation.tags or (outputs and not new and not changed):

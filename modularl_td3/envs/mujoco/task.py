@@ -20,8 +20,6 @@ from modularl_td3.errors import InputError
 class MujocoTask(StagedEnv):
     """A task sets the class attributes, and writes `observe` and `judge` over `self.sim`."""
 
-    unwatched_attributes = ("sim",)  # its tensors never move
-
     xml_file: ClassVar[str]
     frame_skip: ClassVar[int]
     observation_size: ClassVar[int]

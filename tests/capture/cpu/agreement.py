@@ -8,7 +8,8 @@ import torch
 from modularl_td3.capture import Captured
 from modularl_td3.capture.cpu.lowering import lower
 from modularl_td3.capture.cpu.steps import Call
-from modularl_td3.capture.trace import trace
+from modularl_td3.capture.trace import as_graph
+from modularl_td3.capture.tracer import Tracer
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 1e-40, 100.0, -100.0, math.inf, -math.inf, math.nan]
 
@@ -41,6 +42,13 @@ def assert_agrees(step, make_state, *, calls=2, rtol=2e-5, atol=2e-5):
             seen.append((results, [tensor.clone() for tensor in state]))
         outcomes.append((seen, torch.rand(1)))
     torch.testing.assert_close(outcomes[1], outcomes[0], rtol=rtol, atol=atol, equal_nan=True)
+
+
+def trace(step, arguments):
+    tracer = Tracer(arguments)
+    tracer.run(step)
+    tracer.recording.undo()
+    return as_graph(tracer, {})
 
 
 def left_to_pytorch(step, state):

@@ -171,7 +171,8 @@ def test_an_index_out_of_range_raises_and_writes_nothing(use, wrong):
     memory = torch.zeros(15)
     state = memory[5:10]
     step = Captured(lambda index: use(state, index), name="step")
-    step(torch.tensor([0, 4]))
+    for _ in range(2):  # the second call runs the step's Python too
+        step(torch.tensor([0, 4]))
     before = memory.clone()
     with pytest.raises(IndexError, match="size 5"):
         step(torch.tensor([1, wrong]))

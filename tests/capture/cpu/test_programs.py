@@ -135,7 +135,7 @@ def test_the_default_device_does_not_matter():
 )
 def test_a_step_compiles_in_any_mode(mode):
     network = torch.nn.Sequential(torch.nn.Linear(3, 20), torch.nn.LayerNorm(20), torch.nn.Tanh())
-    step = Captured(network, name="step", watch=[network])
+    step = Captured(network, name="step")
     with mode():
         for x in torch.randn(2, 5, 3):
             torch.testing.assert_close(step(x), network(x))

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+from tensordict import NestedKey, unravel_key
 from torch import nn
 from torchrl.data import Composite, TensorSpec
 
 from modularl_td3.errors import InputError
 from modularl_td3.modules.bounds import ActionBounds
-from modularl_td3.objectives.critics import Critics, copies
 from modularl_td3.objectives.noise import TargetNoise
+from modularl_td3.objectives.support.ensemble import Ensemble, copies, ensembles
 from modularl_td3.suggestions import suggest
 
 
@@ -62,9 +63,17 @@ def sharing(learns_from: str | None, separate_losses: bool) -> str:
     return choice("shared_learns_from", learns_from, ("both", "actor", "critics"))
 
 
-def critics(networks: Any, count: int | None, actor: nn.Module) -> Critics:
-    listed = isinstance(networks, list | tuple | nn.ModuleList)
-    members = list(networks) if listed else [networks]
+def require_action(actor: Any, key: NestedKey) -> None:
+    if key not in actor.out_keys and unravel_key(key) not in actor.out_keys:
+        raise InputError(
+            f"The actor writes {actor.out_keys}, not {unravel_key(key)!r}. "
+            "Name its output with loss.set_keys(action=...)."
+        )
+
+
+def networks(actor: nn.Module, critics: Any, count: int | None) -> tuple[Ensemble, Ensemble]:
+    listed = isinstance(critics, list | tuple | nn.ModuleList)
+    members = list(critics) if listed else [critics]
     if count is None:
         count = len(members) if listed else 2
     if count < 1:
@@ -81,4 +90,4 @@ def critics(networks: Any, count: int | None, actor: nn.Module) -> Critics:
             )
     if any(nn.parameter.is_lazy(weight) for member in members for weight in member.parameters()):
         raise InputError("A critic has lazy layers. Call it once before building the loss.")
-    return Critics(members if listed else copies(networks, count, actor), actor, copied=not listed)
+    return ensembles(actor, members if listed else copies(critics, count, actor), copied=not listed)

@@ -15,27 +15,29 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchrl.modules import GRUModule, LSTMModule, set_recurrent_mode
 
+RECURRENT = (GRUModule, LSTMModule)
 State = tuple[Tensor, ...]  # h, and for an LSTM c
 
 
 def recurrent_layers(layers: Iterable[nn.Module]) -> list[nn.Module]:
-    return [layer for layer in dict.fromkeys(layers) if isinstance(layer, GRUModule | LSTMModule)]
+    return [layer for layer in layers if isinstance(layer, RECURRENT)]
 
 
 @contextmanager
-def unrolling(layers: list[nn.Module]) -> Iterator[None]:
-    """Make `recurrent_layers` run along time: traceably, unless `forward` is their own."""
-    known = (GRUModule.forward, LSTMModule.forward)
-    mode = set_recurrent_mode(True) if layers else nullcontext()
-    layers = [one for one in layers if type(one).forward in known and "forward" not in vars(one)]
+def unrolling(layers: Iterable[nn.Module]) -> Iterator[None]:
+    """Make the recurrent layers run along time: traceably, unless `forward` is their own."""
+    layers, changed = recurrent_layers(layers), []
     for layer in layers:
-        vars(layer)["forward"] = partial(_forward, layer)
+        is_known = type(layer).forward in (GRUModule.forward, LSTMModule.forward)
+        if is_known and "forward" not in layer.__dict__:
+            layer.__dict__["forward"] = partial(_forward, layer)
+            changed.append(layer)
     try:
-        with mode:
+        with set_recurrent_mode(True) if layers else nullcontext():
             yield
     finally:
-        for layer in layers:
-            del vars(layer)["forward"]
+        for layer in changed:
+            del layer.__dict__["forward"]
 
 
 def _forward(layer: Any, batch: TensorDictBase) -> TensorDictBase:

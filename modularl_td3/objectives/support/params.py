@@ -1,32 +1,25 @@
-"""Moving tensors between a network and the `TensorDictParams` that a loss keeps for it."""
+"""Moves tensors between a network and the `TensorDictParams` that a loss keeps for it."""
 
 import copy
 
 from tensordict import TensorDict, TensorDictBase, TensorDictParams
-from torch import nn
+from torch import Tensor, nn
 
-from modularl_td3.columns import Columns, Key, flat
+from modularl_td3.columns import flat
 from modularl_td3.internals.pytorch import registries
 
-
-class _Keys(dict[str, Key]):
-    """From dotted names to nested keys. `torch.compile` warns of a `functools.cache`."""
-
-    def __missing__(self, name: str) -> Key:
-        return self.setdefault(name, tuple(name.split(".")) if "." in name else name)
+Tensors = dict[str, Tensor]  # by dotted names
 
 
-NESTED_KEYS = _Keys()
+def tensors_of(network: nn.Module) -> Tensors:
+    """Return a network's own parameters and buffers, in the order that TorchRL gives them."""
+    return TensorDict.from_module(network).flatten_keys(".").to_dict()
 
 
-def tensors_of(network: nn.Module) -> Columns:
-    """Return a network's own parameters and buffers."""
-    return flat(TensorDict.from_module(network))
-
-
-def tensors_in(params: TensorDictParams) -> Columns:
-    """Return what `flat` does, parameters first, in a tenth of the time."""
-    return {NESTED_KEYS[name]: t for registry in registries(params) for name, t in registry.items()}
+def tensors_in(params: TensorDictParams) -> Tensors:
+    """Return the entries, parameters first."""
+    parameters, buffers = registries(params)
+    return {**parameters, **buffers}
 
 
 class _Params(TensorDictParams):
@@ -35,11 +28,15 @@ class _Params(TensorDictParams):
         return _copied(self, memo)
 
 
-def as_params(tensors: Columns, *batch_size: int) -> TensorDictParams:
+def as_params(tensors: TensorDictBase) -> TensorDictParams:
     """Hold these very tensors as a module, so that whatever shares one goes on sharing it."""
-    params = _Params(TensorDict(tensors, batch_size), no_convert="skip")
+    params = _Params(tensors, no_convert="skip")
     params.no_convert = True
     return params
+
+
+def nested(tensors: Tensors, *batch_size: int) -> TensorDict:
+    return TensorDict({tuple(name.split(".")): t for name, t in tensors.items()}, batch_size)
 
 
 def share_when_copied(loss: nn.Module, memo: dict) -> None:
@@ -49,9 +46,9 @@ def share_when_copied(loss: nn.Module, memo: dict) -> None:
             memo[id(params)] = _copied(params, memo)
 
 
-def install(network: nn.Module, tensors: Columns) -> TensorDictBase:
+def install(network: nn.Module, tensors: Tensors) -> TensorDictBase:
     """Put `tensors` in place of the network's own, for good or until the end of a `with` block."""
-    params = TensorDict(tensors)
+    params = nested(tensors)
     # A network that keeps a TensorDictParams, as the multi-agent ones do, relies on its shape.
     for name, layer in network.named_modules():
         if isinstance(layer, TensorDictParams) and (key := tuple(name.split("."))) in params:
@@ -59,20 +56,18 @@ def install(network: nn.Module, tensors: Columns) -> TensorDictBase:
     return params.to_module(network, preserve_module_state=False)
 
 
-def point_at(network: nn.Module, tensors: Columns) -> None:
+def point_at(network: nn.Module, tensors: Tensors) -> None:
     """Make a network's tensors views of `tensors`. Optimisers that hold them stay valid."""
-    for key, own in tensors_of(network).items():
-        if key not in tensors:
+    for name, own in tensors_of(network).items():
+        if name not in tensors:
             continue
-        view = tensors[key].data
+        view = tensors[name].data
         if own.is_meta != view.is_meta:  # `.data` cannot cross to or from the meta device
             is_weight = isinstance(own, nn.Parameter)
-            install(network, {key: nn.Parameter(view, own.requires_grad) if is_weight else view})
-            continue
-        own.data = view
-        if own.grad is not None:
-            own.grad = own.grad.to(view)
+            install(network, {name: nn.Parameter(view, own.requires_grad) if is_weight else view})
+        else:
+            own.data = view
 
 
 def _copied(params: TensorDictParams, memo: dict) -> TensorDictParams:
-    return as_params(copy.deepcopy(flat(params), memo), *params.batch_size)
+    return as_params(TensorDict(copy.deepcopy(flat(params), memo), params.batch_size))

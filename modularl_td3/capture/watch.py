@@ -1,0 +1,122 @@
+"""Watches a step's Python run, to learn what its graph depends on and what else it does."""
+
+import cProfile
+import dis
+import gc
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.optim import Optimizer
+
+from modularl_td3.capture import faults
+from modularl_td3.capture.guard import Guard
+from modularl_td3.capture.reads import ANY_NAME, Reads, is_framework, is_library
+from modularl_td3.internals.pytorch import without_function_modes
+
+DYNAMIC = {"getattr", "setattr", "vars", "attrgetter", "__dict__"}  # take names that are computed
+OUTSIDE_WORLD = {"time", "datetime", "posix", "nt", "socket", "queue", "io"}
+
+
+class Names(NamedTuple):
+    globals: tuple[str, ...]
+    attributes: frozenset[str]
+
+
+class Watch:
+    """Each function that runs names the globals, and the attributes of its values, that it uses.
+
+    Afterwards `guard` holds those as the step found them, and `outside` names a call that
+    printed, wrote a file or read the clock.
+    """
+
+    guard: Guard
+
+    def __init__(self) -> None:
+        self.outside: str | None = None
+        self.fault: str | None = None  # why `guard` is incomplete
+        self._reads = Reads()
+        self._followed: dict[FrameType, Names] = {}  # the frames under way whose names count
+        self._importing: FrameType | None = None
+
+    @contextmanager
+    def following(self, step: object) -> Iterator[None]:
+        # With the collector off, its youngest generation is all that the step has made.
+        collecting, profiler = gc.isenabled(), sys.getprofile()
+        gc.disable()
+        gc.collect(0)
+        self._reads.follow(step, frozenset())
+        sys.setprofile(self._on_event)
+        try:
+            yield
+        finally:
+            sys.setprofile(profiler if callable(profiler) else None)
+            if isinstance(profiler, cProfile.Profile):
+                profiler.enable()
+            self.guard = Guard(self._reads.of_objects_older_than(gc.get_objects(0)))
+            self._reads, self._followed = Reads(), {}
+            gc.collect(0)
+            if collecting:
+                gc.enable()
+
+    def _on_event(self, frame: FrameType, event: str, value: Any) -> None:
+        if self._importing is not None:
+            if frame is self._importing and event == "return":
+                self._importing = None
+        elif event == "call":
+            self._on_call(frame)
+        elif event == "return":
+            self._followed.pop(frame, None)
+            if (names := self._followed.get(frame.f_back)) is not None:  # type: ignore[arg-type]
+                self._follow([value], names)
+        elif event == "c_call" and frame in self._followed and _reaches_outside(value):
+            self.outside = f"{value.__name__} at {frame.f_code.co_filename}:{frame.f_lineno}"
+
+    def _on_call(self, frame: FrameType) -> None:
+        code, module = frame.f_code, frame.f_globals.get("__name__") or ""
+        package = module.partition(".")[0]
+        if is_framework(module):  # all that counts there are a layer's or an optimiser's settings
+            if code.co_argcount and code.co_varnames[0].endswith("self"):
+                owner = frame.f_locals.get(code.co_varnames[0])
+                if issubclass(type(owner), (nn.Module, Optimizer)):
+                    self._follow([owner], _names(code, package))
+        elif package.endswith("importlib"):
+            self._importing = frame
+        elif "weakref" in package and code.co_name.endswith("remove"):
+            return  # a callback, which may interrupt any frame
+        elif package not in sys.stdlib_module_names or frame.f_back in self._followed:
+            self._followed[frame] = names = _names(code, package)
+            values = self._reads.globals(frame.f_globals, names.globals)
+            self._follow([*values, *frame.f_locals.values()], names)
+
+    def _follow(self, values: list[Any], names: Names) -> None:
+        try:
+            with without_function_modes():
+                for value in values:
+                    self._reads.follow(value, names.attributes)
+        except Exception as error:  # it would surface in the middle of the step
+            self.fault = self.fault or faults.ours(error)
+
+
+@cache
+def _names(code: CodeType, package: str) -> Names:
+    attributes = {*code.co_names, *(text for text in code.co_consts if type(text) is str)}
+    if "autograd" in attributes:
+        attributes.discard("grad")  # the function, and no tensor's
+    if is_framework(package):
+        return Names((), frozenset(attributes))
+    if not is_library(package) and DYNAMIC & attributes:
+        attributes.add(ANY_NAME)
+    used = {one.argval for one in dis.get_instructions(code) if one.opname.endswith("_GLOBAL")}
+    return Names(tuple(used), frozenset(attributes))
+
+
+def _reaches_outside(function: Any) -> bool:
+    owner = function.__self__
+    kind = owner if isinstance(owner, type) else type(owner)
+    module = function.__module__ or kind.__module__
+    return function is print or module.lstrip("_") in OUTSIDE_WORLD

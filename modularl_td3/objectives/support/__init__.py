@@ -1,0 +1,1 @@
+"""What the equations run on: networks with other weights, stacked critics, checks, compiling."""
