@@ -5,15 +5,17 @@ from functools import partial
 
 import pytest
 import torch
+from tensordict.nn import TensorDictModule
 from torch import nn
 
 import modularl_td3 as td3
-from examples import recurrent_td3
+from examples import matd3, recurrent_td3, resets, tqc
 from examples.redq import REDQLoss
 from examples.smooth_actions import SmoothLoss
 from modularl_td3.storage.metrics_file import read_metrics
-from tests.objectives.parts import Constant, make_loss, outcomes
+from tests.objectives.parts import Constant, make_loss, outcomes, with_targets
 from tests.recipes.runs import ROOT, TINY_REPLAY
+from tests.reference_td3 import Actor, wrap
 
 pytestmark = pytest.mark.filterwarnings("error:.*(eagerly|uncompiled|No phase)")
 
@@ -66,6 +68,55 @@ def test_the_recurrent_example_runs_compiled(monkeypatch):
     )
     recurrent_td3.main(steps=1100)
     assert learners[0].critic_updates == 100
+
+
+def test_tqc_drops_the_highest_quantiles_and_weighs_each_error_by_its_level():
+    actor = TensorDictModule(
+        lambda x: (x[:, :2], x[:, 0] * 0 - 1), ["observation"], ["action", "action_log_prob"]
+    )
+    actor.unused = nn.Linear(1, 1)
+    critics = wrap(Actor(), [Constant(0, 4), Constant(2, 9)])[1]
+    loss = with_targets(tqc.TQCLoss(actor, critics, bounds=(-9, 9), gamma=0.5))
+    value, about = loss.value_loss(outcomes([1], [False]))
+    # 0 and 2 are kept, and the entropy adds 1: the targets are 1.5 and 2.5.
+    assert about["target_value"] == 2
+    first = 0.25 * (1 + 2) + 0.25 * (2 + 1)
+    second = (0.75 * 0.125 + 0.25 * 0.125) + 0.25 * (7 + 6)
+    assert value == (first + second) / 4
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize(
+    ("example", "settings"),
+    [
+        (tqc, {"steps": 1100}),
+        (resets, {"steps": 700, "reset_every": 600}),
+        (matd3, {"steps": 1100}),
+    ],
+    ids=["tqc", "resets", "matd3"],
+)
+def test_an_example_compiles_each_update_once(example, settings, traces, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    example.main(**settings)
+    # A multi-agent network rearranges its template's weights in its first call.
+    assert (traces.count("critic update"), traces.count("actor update")) == (
+        1 + (example is matd3),
+        1,
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, 1, 2])
+@pytest.mark.parametrize(
+    ("example", "least"),
+    # Agents that stand still get about -15.
+    [(tqc, -250), (resets, -250), (matd3, -3)],
+    ids=["tqc", "resets", "matd3"],
+)
+def test_an_example_learns(example, least, seed, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    print(f"{example.__name__}, seed {seed}: {(score := example.main(seed=seed)):.1f}")
+    assert score > least
 
 
 @pytest.mark.slow

@@ -120,9 +120,10 @@ class Inspection:
         }
         for key, value in zip(self.writes, outputs, strict=True):
             if key in shapes and list(value.shape) != (wanted := [ROWS, *shapes[key]]):
+                declare = ", or bind outputs= to it" * (key == "state_action_value")
                 raise InputError(
                     f"{self.title} writes {key!r} of shape {list(value.shape)} for a batch of "
-                    f"{ROWS}, but it must be {wanted}. Change its last layer."
+                    f"{ROWS}, but it must be {wanted}. Change its last layer{declare}."
                 )
             if key == "action" and value.is_floating_point() != spec.dtype.is_floating_point:
                 raise InputError(

@@ -179,7 +179,7 @@ class Trial:
             self._remember(built)
             if writes and name not in self.called:
                 inspection = Inspection(
-                    name, self.title(name), writes, arguments[0], self.spaces, options
+                    name, self.title(name), writes, arguments[0], self.spaces, fixed | options
                 )
                 self.networks[name] = (
                     arguments[0],

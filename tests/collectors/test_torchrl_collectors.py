@@ -81,8 +81,9 @@ def policy_for(called_before):
 def test_in_one_process(kind, called_before, no_compiler):
     env, nstep = SerialEnv(2, make_counting_env), td3.NStep(3, 0.9)
     collector = kind(env, policy_for(called_before), frames_per_batch=10)
-    rows = [nstep(collector.next()).reshape(-1) for _ in range(6)]
-    assert_each_env_has_its_own_state(torch.cat(rows))
+    rows = torch.cat([nstep(collector.next()).reshape(-1) for _ in range(6)])
+    assert_each_env_has_its_own_state(rows)
+    assert rows["ou"][rows["gaussian"] == 0].any()  # σ reached 0 in the middle of an episode
 
 
 @pytest.mark.processes

@@ -114,9 +114,9 @@ class Concatenating(MultiAgentMLP):
         return super().forward(torch.cat(inputs, -1))
 
 
-def team_loss():
+def team_loss(shared=False):
     def network(inputs, outputs, *in_keys, out):
-        options = {"n_agents": 3, "centralized": False, "share_params": False, "num_cells": [8]}
+        options = {"n_agents": 3, "centralized": False, "share_params": shared, "num_cells": [8]}
         keys = [("agents", key) for key in in_keys]
         return TensorDictModule(Concatenating(inputs, outputs, **options), keys, [("agents", out)])
 
@@ -136,8 +136,11 @@ def team_batch():
 
 
 @pytest.mark.compiles
-def test_a_team_of_agents_learns_compiled_and_with_priorities():
-    eager, compiled = (TD3Learner(team_loss(), batch_size=16, compile=c) for c in (False, True))
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_team_of_agents_learns_compiled_and_with_priorities(shared):
+    eager, compiled = (
+        TD3Learner(team_loss(shared), batch_size=16, compile=c) for c in (False, True)
+    )
     start, batch, masses = copy.deepcopy(eager.loss.state_dict()), team_batch(), []
     for learner in eager, compiled:
         torch.manual_seed(1)

@@ -314,6 +314,8 @@ def test_what_a_loss_declares_holds_and_the_learners_arguments_fill_in_the_rest(
     assert learner.policy_delay == 3
     with pytest.raises(InputError, match=r"declares lr=0\.25 for its critic phase"):
         TD3Learner(loss, critic_lr=0.1)
+    with pytest.raises(InputError, match=r"declares every=3 for its actor phase"):
+        TD3Learner(loss, policy_delay=2)
 
 
 @both_modes
@@ -367,3 +369,22 @@ def test_a_list_or_an_object_of_one_critic_counts_and_a_copied_critic_speaks_for
     copied = TD3Loss(loss.actor_network, copy.deepcopy(loss.qvalue_network), bounds=(0, 1))
     copied.qvalue_network.module.factors[0] = 5
     assert values(copied) == [5, 5]
+
+
+class Embedded(Critic):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(2, 3, max_norm=1)
+
+    def forward(self, observation, action):
+        return super().forward(observation + self.table((observation[..., 0] > 0).long()), action)
+
+
+@pytest.mark.parametrize("count", [2, 3])
+@both_modes
+def test_a_layer_that_writes_its_weight_trains(count, compile):
+    actor, critics = Actor(), [Embedded() for _ in range(count)]
+    reference = ReferenceTD3(actor, critics, lr=1e-2)
+    learner = TD3Learner(make_loss(critics, actor), lr=1e-2, compile=compile)
+    update_alike(learner, reference, times=4)
+    reference.assert_matches(learner.loss, **CLOSE)

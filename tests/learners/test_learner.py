@@ -199,3 +199,65 @@ def one_phase(objective=lambda batch: batch["action"].sum(), **options):
 def test_bad_input_is_named(action, message):
     with pytest.raises(InputError, match=message):
         action()
+
+
+def two_phases(point, **declared):
+    return [
+        Phase("x", lambda _: -4 * point.x, [point.x], **declared),
+        Phase("y", lambda _: point.y + 3 * point.y, [point.y]),
+    ]
+
+
+def test_each_phase_takes_its_own_options():
+    point = Point()
+    point.y.data.fill_(8)
+    learner = Learner(
+        point,
+        phases=two_phases(point),
+        optimizer={"x": torch.optim.SGD([point.x], lr=1)},
+        max_grad_norm={"x": 2},
+        lr={"y": 0.5},
+        weight_decay={"y": 0.25},
+        decoupled_weight_decay=True,
+        compile=False,
+    )
+    learner.update(make_batch())
+    assert [point.x.item(), point.y.item()] == pytest.approx([2, 8 * (1 - 0.5 * 0.25) - 0.5])
+    learner.lr, learner.max_grad_norm = {"y": 0}, {"x": None}
+    learner.update(make_batch())
+    assert [point.x.item(), point.y.item()] == pytest.approx([6, 6.5])
+    assert learner.max_grad_norm == {"x": None, "y": None}
+
+
+@pytest.mark.parametrize(
+    ("declared", "given", "message"),
+    [
+        ({}, {"lr": {"z": 1}}, r"lr names the phase 'z'.*\['x', 'y'\]"),
+        ({"lr": 0.1}, {"lr": {"x": 0.2}}, "declares lr=0.1 for its x phase"),
+        ({"weight_decay": 0.1}, {"weight_decay": 0.0}, "declares weight_decay=0.1"),
+        ({"eps": 1e-8}, {"eps": 1e-4}, "declares eps=1e-08"),
+    ],
+)
+def test_an_option_that_conflicts_is_named(declared, given, message):
+    point = Point()
+    with pytest.raises(InputError, match=message):
+        Learner(point, phases=two_phases(point, **declared), **given)
+
+
+@pytest.mark.parametrize("kind", [None, torch.optim.Adam, torch.optim.Adagrad])
+@pytest.mark.parametrize("compile", [False, True])
+def test_after_a_reset_an_optimiser_steps_as_a_new_one(kind, compile, no_compiler):
+    point = Point()
+    phases = [Phase(k, lambda _, w=w: (w - 1) ** 2, [w]) for k, w in point.named_parameters()]
+    own = kind and {k: kind([w], lr=0.25) for k, w in point.named_parameters()}
+    learner = Learner(
+        point, phases=phases, optimizer=own, lr=None if own else 0.25, compile=compile
+    )
+    update_alike(learner, times=3)
+    before = point.x.item()
+    learner.reset_optimizers("x")
+    learner.update(make_batch())
+    assert point.x.item() - before == pytest.approx(0.25)  # as each of these begins
+    assert point.y.item() - before < 0.24
+    with pytest.raises(InputError, match="names the phase 'z'"):
+        learner.reset_optimizers("z")

@@ -1,13 +1,14 @@
 """`TD3Loss(compile=True)` in a loop that calls `backward` and its own optimisers."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 
-from modularl_td3 import InputError, SoftUpdate, TD3Learner
+from modularl_td3 import InputError, SoftUpdate, TD3Learner, TD3Loss
 from tests.learners.test_td3 import CLOSE, update_alike
 from tests.objectives.parts import Constant, make_loss, outcomes, same_noise
 from tests.reference_td3 import Critic, ReferenceTD3, make_batch, make_networks
@@ -92,3 +93,37 @@ def test_pytorchs_own_compiler_still_takes_the_loss():
     loss, batch = make_loss([Critic(), Critic()], policy_noise=0), make_batch()
     found = torch.compile(loss, backend="eager")(batch.clone())
     assert_close(found.to_dict(), loss(batch).to_dict())
+
+
+class WithExtras(TD3Loss):
+    def forward(self, batch):
+        losses = super().forward(batch)
+        losses["loss_alpha"] = (self.log_alpha * self.scaled).sum() + self.elsewhere().sum()
+        return losses.set("extra", self.q_values(batch).mean(self.over))
+
+
+@pytest.mark.parametrize("over", [(0, 1), 0], ids=["scalar", "vector"])
+def test_every_tensor_gets_its_gradient_from_every_output(over, no_compiler):
+    def gradients(compile):
+        torch.manual_seed(0)
+        loss, batch = (
+            make_loss([Critic(), Critic()], kind=WithExtras, compile=compile),
+            make_batch(),
+        )
+        loss.log_alpha, outer, inner = (torch.ones(1, requires_grad=True) for _ in range(3))
+        loss.over, loss.elsewhere, loss.scaled = over, lambda: 5 * outer, 3 * inner
+        for _ in range(3):
+            losses = loss(batch)
+            (losses["loss_alpha"] + losses["extra"].sum()).backward(retain_graph=True)
+        return [w.grad for w in (loss.log_alpha, outer, inner, *loss.critic_parameters())]
+
+    with nullcontext() if over else pytest.warns(UserWarning, match=r"extra has shape \[12\]"):
+        found = gradients(True)
+    assert found[:3] == [9, 15, 9]
+    assert_close(found, gradients(False))
+
+
+def test_the_critics_own_weights_can_be_asked_for_their_gradient(no_compiler):
+    critic = Constant(0)
+    value, _ = make_loss([critic], compile=True).value_loss(outcomes([1], [True]))
+    assert torch.autograd.grad(value, critic.value) == (-2,)

@@ -9,8 +9,16 @@ from torch.testing import assert_close
 from modularl_td3.errors import InputError
 from modularl_td3.objectives.soft_update import SoftUpdate
 from modularl_td3.objectives.td3 import TD3Loss
-from tests.objectives.parts import Constant, make_loss, with_targets
-from tests.reference_td3 import HIGH, LOW, Actor, Critic, make_batch, make_networks, wrap
+from tests.objectives.parts import Constant, make_loss, outcomes, with_targets
+from tests.reference_td3 import (
+    HIGH,
+    LOW,
+    Actor,
+    Critic,
+    make_batch,
+    make_networks,
+    wrap,
+)
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -234,3 +242,38 @@ def test_an_optimiser_copied_with_the_loss_trains_the_copy(route):
         optimiser.step()
     assert not torch.equal(actor.net[0].weight, before.net[0].weight)
     assert all(map(torch.equal, *(one.parameters() for one, _ in pairs)))
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_a_gradient_reaches_whichever_side_is_asked_for(count):
+    critics = [Constant(1) for _ in range(count)]
+    loss, batch = make_loss(critics, gamma=0), outcomes([0], [True])
+    (stack,), rows = loss.critic_parameters(), [critic.value for critic in critics]
+    for wanted in [stack], rows:
+        found = torch.autograd.grad(loss.value_loss(batch)[0], wanted)
+        assert torch.cat(found).flatten().tolist() == [2] * count
+        loss.zero_grad()
+        loss.value_loss(batch)[0].backward(inputs=wanted)
+        assert stack.grad.flatten().tolist() == [row.grad for row in rows] == [2] * count
+
+
+def test_both_sides_have_one_gradient_whatever_adds_to_it_or_clears_it():
+    critics = [Constant(1), Constant(1)]
+    (stack,) = make_loss(critics).critic_parameters()
+    first, second = (critic.value for critic in critics)
+    (3 * first).sum().backward()
+    stack.sum().backward()
+    assert stack.grad.flatten().tolist() == [first.grad, second.grad] == [4, 1]
+    critics[0].zero_grad()
+    stack.sum().backward()
+    assert stack.grad.flatten().tolist() == [first.grad, second.grad] == [1, 2]
+    stack.grad = None
+    second.sum().backward()
+    assert stack.grad.flatten().tolist() == [first.grad, second.grad] == [0, 1]
+
+
+def test_the_list_of_critics_has_the_copies_too():
+    actor, (critic,) = wrap(Actor(), [Critic()])
+    loss, batch = TD3Loss(actor, critic, bounds=(LOW, HIGH), num_qvalue_nets=3), make_batch()
+    assert loss.critics[0] is critic
+    assert_close(values([one.module for one in loss.critics], batch), loss.q_values(batch))

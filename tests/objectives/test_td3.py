@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from tensordict.nn import TensorDictModule
@@ -256,3 +258,49 @@ def test_bfloat16_networks_give_a_single_precision_loss():
     with torch.autocast("cpu", torch.bfloat16):
         rounded = same_noise(loss, batch)["loss_qvalue"]
     assert_close(rounded, exact, rtol=0.05, atol=0)
+
+
+def test_each_of_several_values_is_bootstrapped():
+    loss = make_loss([Constant(0)], gamma=0.5)
+    batch = outcomes([1, 2], [False, True], steps_to_next_obs=[[2], [1]])
+    next_values = torch.tensor([[4.0, 8, 12], [4, 8, torch.nan]])
+    assert loss.bootstrap(batch, next_values).tolist() == [[2, 3, 4], [2, 2, 2]]
+    assert loss.bootstrap(batch, next_values[:, :2]).tolist() == [[2, 3], [2, 2]]  # K = B
+    batch["next", "reward"] = torch.tensor([[1.0, 0, -1], [0, 1, 2]])
+    assert loss.bootstrap(batch, next_values).tolist() == [[2, 2, 2], [0, 1, 2]]
+
+
+@pytest.mark.parametrize("delay_qvalue", [False, True])
+def test_a_joined_pass_normalises_both_halves_by_the_whole(delay_qvalue):
+    actor, critics = Actor(), [Critic(nn.BatchNorm1d(16)) for _ in range(2)]
+    plain, batch = copy.deepcopy(critics), make_batch()
+    options = {"joined_pass": True, "policy_noise": 0, "delay_qvalue": delay_qvalue}
+    loss = make_loss(critics, actor, **options)
+    targets = loss.target_qvalue_network_params.clone()
+    about = loss.value_loss(batch)[1]
+
+    after = batch["next", "observation"]
+    both = torch.cat([batch["observation"], after]), torch.cat([batch["action"], actor(after)])
+    q, next_q = torch.stack([critic(*both).flatten() for critic in plain]).chunk(2, dim=1)
+    assert_close((about["pred_value"], about["next_state_value"]), (q, next_q.amin(0)))
+    assert_close(critics[1].state_dict(), plain[1].state_dict())  # statistics of one pass
+    assert not delay_qvalue or (loss.target_qvalue_network_params == targets).all()
+
+
+def test_what_follows_a_terminal_state_stays_out_of_a_joined_passs_statistics():
+    loss = make_loss([Critic(nn.BatchNorm1d(16))], joined_pass=True)
+    batch = outcomes([1, 0], [True, False])
+    batch["next", "observation"][0] = torch.nan
+    assert loss.value_loss(batch)[0].isfinite()
+
+
+def test_a_call_leaves_the_loss_as_it_was():
+    class Looking(TD3Loss):
+        def critic_distance(self, q, target):
+            assert (dict(vars(self)), list(self.qvalue_network.parameters())) == before
+            return super().critic_distance(q, target)
+
+    loss = make_loss([Critic(), Critic()], kind=Looking)
+    before = dict(vars(loss)), list(loss.qvalue_network.parameters())
+    loss(make_batch())
+    assert vars(loss) == before[0]
