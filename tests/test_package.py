@@ -29,6 +29,8 @@ def test_importing_the_loss_brings_no_tools_along():
         "modules",
         "checks",
         "columns",
+        "defaults",
+        "devices",
         "errors",
         "suggestions",
         "internals",

@@ -18,7 +18,7 @@ from modularl_td3.errors import RunError
 
 # Captures beyond this many, and one more for so many calls, cost more than they save.
 MOST_VARIANTS, CALLS_FOR_ANOTHER = 16, 1000
-AUDIT_GROWTH, MOST_CALLS_BETWEEN_AUDITS = 8, 2**15
+AUDIT_GROWTH, MOST_CALLS_BETWEEN_AUDITS = 32, 2**17
 
 _python_runs = 0  # of all steps. Each may have changed what another one reads.
 

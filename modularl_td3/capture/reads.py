@@ -13,7 +13,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache
-from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any
 
 import numpy as np
@@ -58,6 +65,9 @@ class Reads:
                 parts = list(look_into(self, value, names))
                 self._parts[id(value)].update(map(id, parts))
                 waiting += parts
+
+    def has_met(self, value: Any) -> bool:
+        return id(value) in self._objects and _way_into(type(value)) is Reads._instance
 
     def globals(self, scope: dict[str, Any], names: Iterable[str]) -> Parts:
         """Note some of a Python module's globals, and return them."""
@@ -181,8 +191,9 @@ class Reads:
         for base in kind.__mro__:
             if not (base.__flags__ & BUILT_IN_TYPE or is_framework(base.__module__)):
                 for name in list(vars(base)) if ANY_NAME in names else names & vars(base).keys():
+                    yield vars(base)[name]
                     if attribute(kind, name) is attribute(kind, name):  # a class method is not
-                        yield self._note(kind, f"{kind.__name__}.{name}", attribute, kind, name)
+                        self._note(kind, f"{kind.__name__}.{name}", attribute, kind, name)
 
     def _python_module(self, module: ModuleType, names: frozenset[str]) -> Parts:
         scope = vars(module)
@@ -208,7 +219,8 @@ class Reads:
         """Such as a `partial`, which holds its function and arguments without naming them."""
         own = getattr(value, "__dict__", None)
         parts = [part for part in gc.get_referents(value) if part is not own]
-        return [*self._instance(value, names), *(parts if callable(value) else ())]
+        wraps = callable(value) or isinstance(value, property | classmethod | MappingProxyType)
+        return [*self._instance(value, names), *(parts if wraps else ())]
 
 
 @cache

@@ -23,8 +23,9 @@ OUTSIDE_WORLD = {"time", "datetime", "posix", "nt", "socket", "queue", "io"}
 
 
 class Names(NamedTuple):
-    globals: tuple[str, ...]
     attributes: frozenset[str]
+    globals: tuple[str, ...] = ()
+    imports: tuple[str, ...] = ()
 
 
 class Watch:
@@ -65,9 +66,10 @@ class Watch:
 
     def _on_event(self, frame: FrameType, event: str, value: Any) -> None:
         if self._importing is not None:
-            if frame is self._importing and event == "return":
-                self._importing = None
-        elif event == "call":
+            if frame is not self._importing or event != "return":
+                return
+            self._importing = None
+        if event == "call":
             self._on_call(frame)
         elif event == "return":
             self._followed.pop(frame, None)
@@ -79,10 +81,10 @@ class Watch:
     def _on_call(self, frame: FrameType) -> None:
         code, module = frame.f_code, frame.f_globals.get("__name__") or ""
         package = module.partition(".")[0]
-        if is_framework(module):  # all that counts there are a layer's or an optimiser's settings
+        if is_framework(module):  # all that counts there are the settings of a user's objects
             if code.co_argcount and code.co_varnames[0].endswith("self"):
                 owner = frame.f_locals.get(code.co_varnames[0])
-                if issubclass(type(owner), (nn.Module, Optimizer)):
+                if issubclass(type(owner), (nn.Module, Optimizer)) or self._reads.has_met(owner):
                     self._follow([owner], _names(code, package))
         elif package.endswith("importlib"):
             self._importing = frame
@@ -91,7 +93,8 @@ class Watch:
         elif package not in sys.stdlib_module_names or frame.f_back in self._followed:
             self._followed[frame] = names = _names(code, package)
             values = self._reads.globals(frame.f_globals, names.globals)
-            self._follow([*values, *frame.f_locals.values()], names)
+            imported = map(sys.modules.get, names.imports)
+            self._follow([*values, *imported, *frame.f_locals.values()], names)
 
     def _follow(self, values: list[Any], names: Names) -> None:
         try:
@@ -104,15 +107,18 @@ class Watch:
 
 @cache
 def _names(code: CodeType, package: str) -> Names:
-    attributes = {*code.co_names, *(text for text in code.co_consts if type(text) is str)}
+    texts = {text for text in code.co_consts if type(text) is str and text.isidentifier()}
+    attributes = {code.co_name, *code.co_names, *texts}  # its own name leads to its closure
     if "autograd" in attributes:
         attributes.discard("grad")  # the function, and no tensor's
     if is_framework(package):
-        return Names((), frozenset(attributes))
+        return Names(frozenset(attributes))
     if not is_library(package) and DYNAMIC & attributes:
         attributes.add(ANY_NAME)
-    used = {one.argval for one in dis.get_instructions(code) if one.opname.endswith("_GLOBAL")}
-    return Names(tuple(used), frozenset(attributes))
+    steps = [(one.opname, one.argval) for one in dis.get_instructions(code)]
+    used = {name for step, name in steps if step.endswith("_GLOBAL")}
+    imports = tuple(name for step, name in steps if step == "IMPORT_NAME")
+    return Names(frozenset(attributes), (*used, *(texts if "globals" in used else ())), imports)
 
 
 def _reaches_outside(function: Any) -> bool:

@@ -51,8 +51,8 @@ class EnvState(nn.Module):
         return super()._apply(fn, recurse)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Sending a tensor to another process would put it in memory that both share."""
-        return super().__getstate__() | {"value": self.value.new_zeros(0)}
+        """A copy, as sending a tensor to another process puts it in memory that both share."""
+        return super().__getstate__() | {"value": self.value.clone()}
 
 
 def save_without_sharing(module: nn.Module, name: str) -> None:

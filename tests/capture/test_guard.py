@@ -22,6 +22,7 @@ from torchrl.modules import MLP, ValueOperator
 
 from modularl_td3 import RunError, TD3Loss
 from modularl_td3.capture import Captured, captured
+from tests import reference_td3
 from tests.reference_td3 import make_batch
 
 pytestmark = pytest.mark.usefixtures("no_compiler")
@@ -192,6 +193,59 @@ def test_a_change_outside_the_module_takes_effect(net, step, change, monkeypatch
     OUTSIDE[change](monkeypatch)
     torch.testing.assert_close(step(X), net(X))
     assert not torch.allclose(net(X), old)
+
+
+def local_classes():
+    gain = 1.0
+
+    class Gain:
+        def __call__(self):
+            return gain
+
+    class Holder:
+        value = property(lambda self: gain)
+
+    def change():
+        nonlocal gain
+        gain = 3.0
+
+    return Gain(), Holder(), change
+
+
+def imported_late():
+    import tests.reference_td3 as module
+
+    return module.SCALE
+
+
+def indirect_reads(patch):
+    called, holder, change = local_classes()
+    optimizer = torch.optim.SGD([nn.Parameter(torch.zeros(1))], lr=1.0)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 3.0)
+    normal = torch.distributions.Normal(torch.tensor(1.0), 1.0)
+    patch.setattr(reference_td3, "SCALE", 1.0, raising=False)
+    return {
+        "special method": (lambda: called(), change),
+        "property": (lambda: holder.value, change),
+        "import": (imported_late, lambda: patch.setattr(reference_td3, "SCALE", 3.0)),
+        "globals()": (lambda: globals()["GAIN"], lambda: patch.setitem(globals(), "GAIN", 3.0)),
+        "scheduler": (
+            lambda: scheduler.get_last_lr()[0],
+            lambda: (optimizer.step(), scheduler.step()),
+        ),
+        "distribution": (lambda: normal.mean, lambda: setattr(normal, "loc", torch.tensor(3.0))),
+    }
+
+
+@pytest.mark.parametrize(
+    "way", ["special method", "property", "import", "globals()", "scheduler", "distribution"]
+)
+def test_a_value_that_is_read_indirectly_takes_effect(way, monkeypatch):
+    read, change = indirect_reads(monkeypatch)[way]
+    step = Captured(lambda: torch.ones(()) * read(), name="step")
+    assert [step() for _ in range(3)] == [1] * 3
+    change()
+    assert (step(), step.enabled) == (3, True)
 
 
 def test_an_environment_variable_takes_effect(monkeypatch):

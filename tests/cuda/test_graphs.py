@@ -158,10 +158,11 @@ class TestCpuBuffer:
         learner, seen = make_learner(), set()
         learner._modules.to("meta")
 
-        def step(_, columns):
+        def step(captured, columns):
             seen.update(column.device.type for column in columns.values())
-            return {}
+            return run(captured, columns)
 
+        run = Captured.__call__
         with mock.patch.object(Captured, "__call__", step):
             learner.update(make_batch())
         assert seen == {"meta"}

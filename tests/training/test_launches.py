@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from modularl_td3 import FastTD3Recipe, train
+from modularl_td3.capture import captured
 from modularl_td3.devices import copy_all
 from modularl_td3.storage.metrics_file import read_metrics
 from tests.launch_count import Launches
@@ -38,6 +39,7 @@ class AsOnCuda(FastTD3Recipe):
 
 @pytest.fixture
 def launches(monkeypatch):
+    monkeypatch.setattr(captured, "AUDIT_GROWTH", 1000)  # a rare audit runs the eager step too
     return Launches(monkeypatch)
 
 
@@ -77,7 +79,7 @@ def test_an_iteration_launches_at_most_30_operations_and_never_reads(env, launch
 def test_the_accelerators_way_gives_the_cpus_run(env, settings, monkeypatch, tmp_path):
     if env != "Pendulum-v1":
         pytest.importorskip("mujoco_warp")
-    # Both ways batch three critics. Eager code runs two in turn, which some CPUs round otherwise.
+    # Both ways batch three critics. The CPU's runs two in turn, which rounds otherwise.
     settings = settings | {"num_critics": 3}
     train(env, out=tmp_path / "cpu", compile=False, **SMALL | settings)
     Launches(monkeypatch)
