@@ -2,18 +2,17 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from modularl_td3.capture import faults
-from modularl_td3.capture.guard import Guard, surroundings
+from modularl_td3.capture.attempt import Attempt
+from modularl_td3.capture.guard import Guard
 from modularl_td3.capture.program import build_program
 from modularl_td3.capture.threads import alone, capturing, stepping
 from modularl_td3.capture.trace import as_graph
-from modularl_td3.capture.tracer import Tracer
-from modularl_td3.capture.values import Structured, Value, flatten, signature, unflatten
-from modularl_td3.capture.watch import Watch
+from modularl_td3.capture.values import Structured, Value, Values, signature
 from modularl_td3.errors import RunError
 
 # Captures beyond this many, and one more for so many calls, cost more than they save.
@@ -28,8 +27,8 @@ class Variant:
     """The graph for one signature of the arguments, and one state of what the step reads."""
 
     signature: tuple
-    guard: Guard
     description: str
+    guard: Guard
     held: list[Any]  # so that nothing else gets the memory that the description names
     program: Structured
     calls: int = 1
@@ -39,8 +38,8 @@ class Variant:
 class Captured:
     """Runs `step` as one compiled graph, with the results and side effects of running it eagerly.
 
-    Arguments are tensors or flat dicts of tensors, and stay unchanged. The result is None, a tensor
-    or such a dict, and carries no gradient. `step` may change the tensors it closes over in place.
+    Arguments are tensors, flat dicts of tensors or constants, and stay unchanged. The result is
+    None, a tensor or such a dict, without a gradient. `step` may change other tensors in place.
 
     - Capture. The step runs once, traced and watched. If a graph can repeat it, its work on
       tensors is undone and done by that graph. If not, the step runs eagerly, after a warning.
@@ -110,8 +109,8 @@ class Captured:
         """A copy has other tensors, so it starts without graphs."""
         return vars(Captured(self.step, name=self.name, enabled=self.enabled))
 
-    def _find(self, arguments: tuple[Value, ...]) -> Variant | None:
-        wanted = _signature(arguments) if self.enabled else None
+    def _find(self, arguments: Values) -> Variant | None:
+        wanted = signature(arguments) if self.variants else None
         for variant in self.variants if self.enabled else ():
             if variant.signature == wanted and variant.guard.holds():
                 if variant is not self.variants[0]:
@@ -126,112 +125,73 @@ class Captured:
         if variant and unchecked and not variant.guard.holds():
             raise RunError(faults.changed_unseen(self.name, variant.guard.changes()))
 
-    def _trace(self, arguments: tuple[Value, ...], audited: Variant | None) -> Any:
+    def _trace(self, arguments: Values, audited: Variant | None) -> Any:
         """Run the step's Python: for a new variant, or to audit one."""
-        tracer, watch, shape = Tracer(flatten(arguments)), Watch(), []
-
-        def step(*tensors: Any) -> list[Any]:
-            given = unflatten(arguments, tensors)
-            result = self.step(*given)
-            shape.append(dict.fromkeys(result) if isinstance(result, dict) else result is not None)
-            return flatten([result])
-
-        failure = None
-        try:
-            with nullcontext() if audited else watch.following(self.step):
-                results = tracer.run(step)
-            if any(map(tracer.recording.wrote, [*tracer.arguments, *flatten(arguments)])):
-                raise faults.Obstacle("it changes the memory of one of its arguments (pass a copy)")
-        except BaseException as error:
-            tracer.recording.undo()
-            if not isinstance(error, Exception):
-                raise
-            failure = faults.reason(error)
-        if failure is not None:
-            return self._run_again(arguments, tracer, None if audited else watch, failure)
-
-        if audited:
-            program = self._audit(audited, tracer)
-        else:
-            program = self._capture(arguments, shape[0], tracer, watch)
-        if program is None:  # what the step has done stands
+        attempt = Attempt(self.step, arguments, watched=audited is None)
+        if attempt.failure is not None:
+            return self._run_again(attempt, attempt.failure)
+        program = self._capture(attempt) if audited is None else self._audit(audited, attempt)
+        if program is None or attempt.effects:
             _note_python_run()
-            return unflatten(shape, results)[0] if shape[0] is not False else None
-        return program.run(arguments)
+        return attempt.result if program is None else program.run(arguments)
 
-    def _capture(
-        self, arguments: tuple[Value, ...], shape: Any, tracer: Tracer, watch: Watch
-    ) -> Structured | None:
-        changes = watch.guard.changes()
-        effects, before = faults.effects(changes, watch.outside), self._effects
-        self._effects, self._captures = effects, self._captures + 1
-        # A step may set something up in any way, but not the same thing twice in a row.
-        repeated = [effect for effect in effects if effect in before]
-        obstacle = tracer.recording.obstacle or watch.fault
-        obstacles = [obstacle, *repeated] if repeated or not effects else []
-        if self._captures > MOST_VARIANTS + self._calls // CALLS_FOR_ANOTHER:
-            latest = self.variants[0].guard.changes() if self.variants else changes
-            obstacles.append(faults.keeps_changing(latest))
-        for reason in filter(None, obstacles):
+    def _capture(self, attempt: Attempt) -> Structured | None:
+        """Undo the attempt and return a program that repeats it, or else let it stand."""
+        if reason := self._reason_to_give_up(attempt):
             self.give_up(reason)
-        # A resumed run fills its caches anew, in a call that the first run compiled.
-        fills_caches = all(map(faults.sets_up, changes)) and not (
-            watch.outside or tracer.keeps_data()
-        )
-        if obstacle or not self.enabled or (effects and not fills_caches):
+        is_plain = not attempt.effects or attempt.only_fills_caches()
+        if not self.enabled or not is_plain or attempt.obstacle or attempt.is_on_meta():
             return None
-        tensors = [*tracer.arguments, *flatten(filter(_is_tensor, tracer.constants))]
-        if tensors and all(tensor.is_meta for tensor in tensors):
-            self._captures -= 1
-            return None
-
-        description = repr(shape) + tracer.description()
-        twin = next((one for one in self.variants if one.description == description), None)
         try:
-            trace = as_graph(tracer, tracer.kept() if effects else {})
+            trace = as_graph(attempt.tracer, attempt.tracer.kept() if attempt.effects else {})
         except Exception as error:
             self.give_up(faults.reason(error))
             return None
-        tracer.recording.undo()
-        if twin is not None and twin.signature == _signature(arguments):
-            program = twin.program
-        else:
-            program = Structured(build_program(trace, self.name), trace.used, arguments, shape)
-        if effects:
-            _note_python_run()
-        else:
-            held = tracer.constants
-            variant = Variant(_signature(arguments), watch.guard, description, held, program)
+        attempt.undo()
+
+        key = signature(attempt.arguments), attempt.description
+        twins = (one.program for one in self.variants if (one.signature, one.description) == key)
+        program = next(twins, None) or Structured(
+            build_program(trace, self.name), trace.used, attempt.arguments, attempt.result
+        )
+        if not attempt.effects:
+            variant = Variant(*key, attempt.guard, attempt.tracer.constants, program)
             self.variants = [variant, *self.variants[: MOST_VARIANTS - 1]]
         return program
 
-    def _audit(self, variant: Variant, tracer: Tracer) -> Structured | None:
-        same = variant.description.endswith(tracer.description()) and variant.guard.holds()
-        if not (same and tracer.recording.obstacle is None and self.enabled):
-            if variant.calls > 1:
-                tracer.recording.undo()
-                raise RunError(faults.changed_unseen(self.name, variant.guard.changes()))
-            self.give_up(tracer.recording.obstacle or faults.DIFFERS)
-            return None
-        tracer.recording.undo()
-        variant.calls += 1
-        growing, steady = variant.calls * AUDIT_GROWTH, variant.calls + MOST_CALLS_BETWEEN_AUDITS
-        variant.next_audit = min(growing, steady)
+    def _reason_to_give_up(self, attempt: Attempt) -> str | None:
+        before, self._effects = self._effects, attempt.effects
+        self._captures += not attempt.is_on_meta()
+        if self._captures > MOST_VARIANTS + self._calls // CALLS_FOR_ANOTHER:
+            changes = self.variants[0].guard.changes() if self.variants else attempt.changes
+            return faults.keeps_changing(changes)
+        # A step may set something up in any way, but not the same thing twice in a row.
+        if repeated := [effect for effect in attempt.effects if effect in before]:
+            return attempt.obstacle or repeated[0]
+        return None if attempt.effects else attempt.obstacle
+
+    def _audit(self, variant: Variant, attempt: Attempt) -> Structured | None:
+        same = attempt.description == variant.description and variant.guard.holds()
+        if not (same and self.enabled and attempt.obstacle is None):
+            if variant.calls == 1:  # so no call has run on old values
+                self.give_up(attempt.obstacle or faults.DIFFERS)
+                return None
+            attempt.undo()
+            raise RunError(faults.changed_unseen(self.name, variant.guard.changes()))
+        attempt.undo()
+        calls = variant.calls = variant.calls + 1
+        variant.next_audit = min(calls * AUDIT_GROWTH, calls + MOST_CALLS_BETWEEN_AUDITS)
         return variant.program
 
-    def _run_again(
-        self, arguments: tuple[Value, ...], tracer: Tracer, watch: Watch | None, failure: str
-    ) -> Any:
-        """After a trace has failed, and its work on tensors has been undone."""
-        changes = watch.guard.changes() if watch else []
+    def _run_again(self, attempt: Attempt, failure: str) -> Any:
         _note_python_run()
         try:
-            result = self.step(*arguments)
+            result = self.step(*attempt.arguments)
         except Exception:  # the step's own fault, in its usual words
-            tracer.recording.undo()
+            attempt.undo()
             raise
-        if not all(map(faults.sets_up, changes)):
-            raise RunError(faults.ran_twice(self.name, failure, changes))
+        if not all(map(faults.sets_up, attempt.changes)):
+            raise RunError(faults.ran_twice(self.name, failure, attempt.changes))
         self.give_up(failure)
         return result
 
@@ -239,11 +199,3 @@ class Captured:
 def _note_python_run() -> None:
     global _python_runs
     _python_runs += 1
-
-
-def _signature(arguments: tuple[Value, ...]) -> tuple:
-    return (surroundings(), *map(signature, arguments))
-
-
-def _is_tensor(value: Any) -> bool:
-    return hasattr(value, "is_meta")

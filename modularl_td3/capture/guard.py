@@ -66,7 +66,7 @@ class Guard:
                 self._values += values
 
     def holds(self) -> bool:
-        if any(self._empty) or any(list(map(*one)) != values for *one, values in self._measures):
+        if any(self._empty) or any(list(map(f, of)) != old for f, of, old in self._measures):
             return False
         if all(map(is_, self._now(), self._values)):
             return True

@@ -37,7 +37,7 @@ MOST_ENTRIES, MOST_BYTES = 10_000, 2**20
 
 FRAMEWORKS = ("torch.", "tensordict.", "modularl_td3.capture.", "modularl_td3.internals.pytorch.")
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
-ARRAYS = (np.ndarray, bytearray, array.array, ctypes.Array, ctypes.c_int.__base__)
+ARRAYS: tuple[Any, ...] = (np.ndarray, bytearray, array.array, ctypes.Array, ctypes.c_int.__base__)
 REGISTRIES = {name for name, value in vars(nn.Module()).items() if isinstance(value, dict)}
 BUILT_IN_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
@@ -45,6 +45,8 @@ Parts = Iterable[Any]
 
 
 class Reads:
+    """Each method below `_measure` notes one kind of object, and returns its parts to follow."""
+
     def __init__(self) -> None:
         self._objects: dict[int, Any] = {}  # held, so that no other gets one's id
         self._reads: dict[int, dict[tuple, Read]] = defaultdict(dict)  # by their object's id
@@ -58,7 +60,7 @@ class Reads:
         waiting = [value]
         while waiting:
             value = waiting.pop()
-            look_into = _way_into(type(value))
+            look_into = _way_into(type(value))  # type: ignore[arg-type]
             if look_into is not None and (id(value), names) not in self._followed:
                 self._followed.add((id(value), names))
                 self._objects[id(value)] = value
@@ -67,7 +69,7 @@ class Reads:
                 waiting += parts
 
     def has_met(self, value: Any) -> bool:
-        return id(value) in self._objects and _way_into(type(value)) is Reads._instance
+        return id(value) in self._objects and _way_into(type(value)) is Reads._instance  # type: ignore[arg-type]
 
     def globals(self, scope: dict[str, Any], names: Iterable[str]) -> Parts:
         """Note some of a Python module's globals, and return them."""
@@ -114,22 +116,18 @@ class Reads:
     def _tuple(self, items: Any, names: frozenset[str]) -> Parts:
         return items if len(items) <= MOST_ENTRIES else ()
 
-    def _set(self, items: set, names: frozenset[str]) -> Parts:
-        self._measure(items, frozenset if len(items) <= MOST_ENTRIES else too_large)
-        return self._tuple(items, names)
-
-    def _array(self, values: Any, names: frozenset[str]) -> Parts:
-        size = values.nbytes if isinstance(values, np.ndarray) else memoryview(values).nbytes
-        self._measure(values, _bytes if size <= MOST_BYTES else too_large)
-        return ()
-
-    def _generator(self, generator: Any, names: frozenset[str]) -> Parts:
-        self._measure(generator, random_state)
-        return ()
-
-    def _iterator(self, iterator: Any, names: frozenset[str]) -> Parts:
-        self._measure(iterator, position)
-        return ()
+    def _opaque(self, value: Any, names: frozenset[str]) -> Parts:
+        """What holds its state in C is compared as a whole."""
+        look: Callable[[Any], Any] = position
+        if isinstance(value, GENERATORS):
+            look = random_state
+        elif isinstance(value, set):
+            look = frozenset if len(value) <= MOST_ENTRIES else too_large
+        elif isinstance(value, ARRAYS):
+            size = value.nbytes if isinstance(value, np.ndarray) else memoryview(value).nbytes
+            look = _bytes if size <= MOST_BYTES else too_large
+        self._measure(value, look)
+        return value if look is frozenset else ()
 
     def _tensor(self, tensor: Tensor, names: frozenset[str]) -> Parts:
         if not self._reads[id(tensor)]:
@@ -159,7 +157,8 @@ class Reads:
             yield from vars(layer).get(SUBMODULES, {}).values()
 
     def _instance(self, value: Any, names: frozenset[str]) -> Parts:
-        kind, parts = type(value), [*self._attributes(value, names), type(value)]
+        kind: Any = type(value)
+        parts = [*self._attributes(value, names), kind]
         if id(value) in self._first_attributes:  # a new attribute may be one that was looked for
             count = len(self._first_attributes[id(value)])
             self._note(value, f"the attributes of {kind.__name__}", len, vars(value), now=[count])
@@ -224,7 +223,7 @@ class Reads:
 
 
 @cache
-def _way_into(kind: type) -> Callable[[Reads, Any, frozenset[str]], Parts] | None:
+def _way_into(kind: Any) -> Callable[[Reads, Any, frozenset[str]], Parts] | None:
     ways: list[tuple[Any, Any]] = [
         (SCALARS, None),
         (io.IOBase, None),  # `Watch` sees the calls that read or write one
@@ -234,9 +233,7 @@ def _way_into(kind: type) -> Callable[[Reads, Any, frozenset[str]], Parts] | Non
         (nn.Module, Reads._layer),
         ((dict, list, deque), Reads._container),
         ((tuple, frozenset), Reads._tuple),
-        (set, Reads._set),
-        (ARRAYS, Reads._array),
-        (GENERATORS, Reads._generator),
+        ((set, *ARRAYS, *GENERATORS), Reads._opaque),
         (type, Reads._class),
         (ModuleType, Reads._python_module),
         (FunctionType, Reads._function),
@@ -245,7 +242,7 @@ def _way_into(kind: type) -> Callable[[Reads, Any, frozenset[str]], Parts] | Non
         (ContextVar, Reads._variable),
     ]
     if kind.__flags__ & BUILT_IN_TYPE:
-        ways += [(Iterator, Reads._iterator), (object, Reads._built_in)]
+        ways += [(Iterator, Reads._opaque), (object, Reads._built_in)]
     return next((way for kinds, way in ways if issubclass(kind, kinds)), Reads._instance)
 
 
@@ -265,7 +262,7 @@ def _is_code(value: Any) -> bool:
 
 
 @cache
-def _slots(kind: type) -> frozenset[str]:
+def _slots(kind: Any) -> frozenset[str]:
     members = (item for base in kind.__mro__ for item in vars(base).items())
     slots = (name for name, member in members if isinstance(member, MemberDescriptorType))
     return frozenset(name for name in slots if not name.startswith("__"))

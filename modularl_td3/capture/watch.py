@@ -35,9 +35,8 @@ class Watch:
     printed, wrote a file or read the clock.
     """
 
-    guard: Guard
-
     def __init__(self) -> None:
+        self.guard = Guard([])
         self.outside: str | None = None
         self.fault: str | None = None  # why `guard` is incomplete
         self._reads = Reads()

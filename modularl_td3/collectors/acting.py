@@ -29,7 +29,7 @@ class Acting:
 
     def __call__(self, inputs: Columns) -> Columns:
         """Return the entries that the policy wrote."""
-        # Copies both ways, since either side may overwrite what it handed over. Compiling drops them.
+        # Copies both ways, as either side may overwrite what it handed over. Compiling drops them.
         inputs = {key: value.clone() for key, value in (self.carried | inputs).items()}
         with (
             torch.no_grad(),

@@ -184,7 +184,8 @@ class Learner:
     @lr.setter
     def lr(self, lr: PerPhase[LearningRate]) -> None:
         descents = self._descents()
-        for name, rate in by_phase("lr", lr, list(descents)).items():
+        rates: dict[str, Any] = by_phase("lr", lr, list(descents))
+        for name, rate in rates.items():
             descents[name].set_lr(rate)
         self._lr = lr  # type: ignore[assignment]
 
@@ -254,7 +255,7 @@ class Learner:
             for stage in self._stages.values() if repeating else ():
                 # A scheduler may change more than a rate, and a user's optimiser holds the rate.
                 if stage.phase.scheduler is None and (quiet or stage.phase.optimizer is None):
-                    stack.enter_context(stage.step.captured.repeating(undisturbed=quiet))
+                    stack.enter_context(stage.step.repeating(undisturbed=quiet))
             yield
         self._untrained.after_updates()
 

@@ -58,6 +58,6 @@ def with_options(phases: list[Phase], **options: PerPhase[Any]) -> list[Phase]:
                     f"The loss declares {option}={declared!r} for its {name} phase, but the "
                     f"learner is given {value!r}. Set it in one place."
                 )
-            own_weights = {"weights": None} if option == "optimizer" else {}  # it holds them
-            result[name] = replace(result[name], **{option: value}, **own_weights)
+            changes: dict[str, Any] = {"weights": None} if option == "optimizer" else {}  # its own
+            result[name] = replace(result[name], **changes | {option: value})
     return list(result.values())

@@ -9,6 +9,7 @@ from tensordict import TensorDictBase, unravel_key
 from torch import Tensor, nn
 
 from modularl_td3 import checks, defaults
+from modularl_td3.capture import Captured
 from modularl_td3.columns import Columns, Key
 from modularl_td3.errors import InputError
 from modularl_td3.learners.adam import Adam
@@ -16,7 +17,6 @@ from modularl_td3.learners.descent import Descent
 from modularl_td3.learners.user_optimizer import UserOptimizer
 from modularl_td3.objectives.phase import LearningRate, Outcome, Phase
 from modularl_td3.objectives.soft_update import SoftUpdate
-from modularl_td3.objectives.support.batch_step import BatchStep
 from modularl_td3.objectives.support.functional import layers_of
 from modularl_td3.objectives.support.recurrence import unrolling
 from modularl_td3.objectives.support.sharing import one_call
@@ -51,22 +51,23 @@ class Stage:
         name = f"{phase.name} update"
         if phase.optimizer is not None:
             name += f" with {type(phase.optimizer).__name__}"
-        self.step = BatchStep(self._train, name=name, enabled=compile)
+        self.step = Captured(self._train, name=name, enabled=compile)
         self.reached: tuple[int, ...] | None = None  # as in its last `Report`
 
     def run(self, columns: Columns, layout: Layout, count: int) -> dict[Any, Tensor]:
         """Take the step of the update that follows `count` others."""
         if self.descent is None:
             return self.step(columns, layout)
-        with self.descent.stepping(count, traced=self.step.captured.enabled):
+        with self.descent.stepping(count, traced=self.step.enabled):
             results = self.step(columns, layout)
         self.reached = next(iter(results)).weights
         return results
 
     @torch.enable_grad()
-    def _train(self, batch: TensorDictBase) -> dict[Key, Tensor]:
+    def _train(self, columns: Columns, layout: Layout) -> dict[Key, Tensor]:
         results = {}
         if self.phase.objective is not None:
+            batch = layout.build(columns, device=next(iter(columns.values())).device)
             with one_call():
                 results = self._descend(self.phase.objective, batch)
         with torch.no_grad():

@@ -149,7 +149,7 @@ class TD3Loss(LossModule):
             ("qvalue_network", self._critics, delay_qvalue),
         ):
             self.convert_to_functional(side.params, name, create_target_params=delay)
-            vars(self)[name] = side.networks[0]  # no child, or its weights would be listed twice
+            self.__dict__[name] = side.networks[0]  # no child, or its weights would be listed twice
 
         device = internals.loss_device(self)
         self.register_buffer("min_action", box.low.to(device, copy=True))
@@ -367,7 +367,7 @@ class TD3Loss(LossModule):
         tensors = dict.fromkeys(tensors_in(ensemble.params).values())
         return [one for one in tensors if isinstance(one, nn.Parameter) and one not in others]
 
-    def networks(self) -> list[nn.Module]:
+    def networks(self) -> list[Any]:
         return [self.actor_network, *self._critics.networks]
 
     def follow_networks(self, *_: Any) -> None:

@@ -70,7 +70,7 @@ class Streams:
 
 
 def with_cuts(steps: Columns) -> Columns:
-    """Truncate where the trajectory changes, as a collector may lay its workers' steps end to end."""
+    """Truncate where the trajectory changes: a collector may lay its workers' steps end to end."""
     if TRAJ_IDS not in steps or not extent(steps)[1]:
         return steps
     ids = steps[TRAJ_IDS].reshape(*extent(steps), -1)[..., 0]

@@ -158,9 +158,9 @@ class TestCpuBuffer:
         learner, seen = make_learner(), set()
         learner._modules.to("meta")
 
-        def step(captured, columns):
+        def step(captured, columns, layout):
             seen.update(column.device.type for column in columns.values())
-            return run(captured, columns)
+            return run(captured, columns, layout)
 
         run = Captured.__call__
         with mock.patch.object(Captured, "__call__", step):

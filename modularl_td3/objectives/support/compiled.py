@@ -13,10 +13,10 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from modularl_td3.columns import flat
+from modularl_td3.capture import Captured
+from modularl_td3.columns import Columns, flat
 from modularl_td3.errors import InputError
 from modularl_td3.internals.pytorch import views_like, without_gradient_hooks
-from modularl_td3.objectives.support.batch_step import BatchStep
 from modularl_td3.objectives.support.gradients import for_a_pass, of_both_sides, shared_gradient
 from modularl_td3.objectives.support.sharing import in_a_call, one_call
 from modularl_td3.replay.layout import Layout
@@ -37,14 +37,14 @@ class CompiledMethod:
     def __init__(self, loss: nn.Module, method: str) -> None:
         self._loss, self._method = loss, method
         self._name = "loss" if method == "forward" else method.replace("_", " ")
-        self._steps = [BatchStep(partial(self._step, on), name=self._name) for on in (False, True)]
+        self._steps = [Captured(partial(self._step, on), name=self._name) for on in (False, True)]
         self._eager: list[tuple[Any, dict[Any, Tensor]]] = []  # from the call that gave up
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or in_a_call() or kwargs or len(args) != 1:
             return self._plain(*args, **kwargs)
         (batch,), learns = args, torch.is_grad_enabled()
-        if not (isinstance(batch, TensorDictBase) and self._steps[learns].captured.enabled):
+        if not (isinstance(batch, TensorDictBase) and self._steps[learns].enabled):
             return self._plain(batch)
         columns = flat(batch)
         if learns and any(column.requires_grad for column in columns.values()):
@@ -75,11 +75,11 @@ class CompiledMethod:
         with one_call():
             return getattr(type(self._loss), self._method)(self._loss, *args, **kwargs)
 
-    def _step(self, learns: bool, batch: TensorDictBase) -> dict[Any, Tensor]:
-        before = flat(batch)
+    def _step(self, learns: bool, columns: Columns, layout: Layout) -> dict[Any, Tensor]:
+        batch = layout.build(columns, device=next(iter(columns.values())).device)
         with torch.set_grad_enabled(learns):
             result = self._plain(batch)
-        written = {key: t for key, t in flat(batch).items() if t is not before.get(key)}
+        written = {key: t for key, t in flat(batch).items() if t is not columns.get(key)}
         outputs = {("written", key): tensor for key, tensor in written.items()}
         if isinstance(result, tuple):
             outputs |= {("pair", key): t for key, t in {LOSS: result[0], **result[1]}.items()}
@@ -97,7 +97,7 @@ class CompiledMethod:
                         f"{shape}, but compile=True needs a scalar. Use reduction='mean' or 'sum', "
                         "or leave compile out."
                     )
-                self._steps[learns].captured.give_up(f"{shape} and a gradient (detach it)")
+                self._steps[learns].give_up(f"{shape} and a gradient (detach it)")
                 self._eager.append((result, written))
                 return {}
         return results

@@ -84,7 +84,7 @@ class Ensemble(ParameterViews):
             )
 
         def at_once() -> Tensor:
-            batched = torch.vmap(lambda own: output(members[0], own), randomness=randomness)
+            batched = torch.vmap(lambda own: output(members[0], own), randomness=str(randomness))
             return batched(self._tensors(weights, as_rows=False))
 
         batches = randomness is not None and self._batches(members)
@@ -106,7 +106,7 @@ class Ensemble(ParameterViews):
             learning = self.rows()
             names, rows = list(learning), list(learning.values())
             if _have_own_rules(self):
-                found = [own if as_rows else torch.stack(own) for own in rows]
+                found: list[Any] = [own if as_rows else torch.stack(own) for own in rows]
             else:
                 found = for_a_pass([tensors[name] for name in names], rows, as_rows=as_rows)
             tensors.update(zip(names, found, strict=True))
