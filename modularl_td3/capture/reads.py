@@ -38,7 +38,7 @@ MOST_ENTRIES, MOST_BYTES = 10_000, 2**20
 FRAMEWORKS = ("torch.", "tensordict.", "modularl_td3.capture.", "modularl_td3.internals.pytorch.")
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
 ARRAYS: tuple[Any, ...] = (np.ndarray, bytearray, array.array, ctypes.Array, ctypes.c_int.__base__)
-REGISTRIES = {name for name, value in vars(nn.Module()).items() if isinstance(value, dict)}
+REGISTRIES = {name for name, value in vars(nn.Module()).items() if isinstance(value, dict | set)}
 BUILT_IN_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
 Parts = Iterable[Any]
@@ -77,8 +77,7 @@ class Reads:
         label = scope.get("__name__", "")
         found = [scope[name] for name in names if name in scope]
         for name in names:
-            # Nobody replaces a library's functions while it runs, and checking them takes time.
-            if name in scope and not (is_library(label) and _is_code(scope[name])):
+            if name in scope and not _is_fixed(scope[name], label):
                 self._note(scope, f"{label}.{name}", dict.get, scope, name)
         self._parts[id(scope)].update(map(id, found))
         return found
@@ -121,13 +120,11 @@ class Reads:
         look: Callable[[Any], Any] = position
         if isinstance(value, GENERATORS):
             look = random_state
-        elif isinstance(value, set):
-            look = frozenset if len(value) <= MOST_ENTRIES else too_large
         elif isinstance(value, ARRAYS):
             size = value.nbytes if isinstance(value, np.ndarray) else memoryview(value).nbytes
             look = _bytes if size <= MOST_BYTES else too_large
         self._measure(value, look)
-        return value if look is frozenset else ()
+        return ()
 
     def _tensor(self, tensor: Tensor, names: frozenset[str]) -> Parts:
         if not self._reads[id(tensor)]:
@@ -190,8 +187,11 @@ class Reads:
         for base in kind.__mro__:
             if not (base.__flags__ & BUILT_IN_TYPE or is_framework(base.__module__)):
                 for name in list(vars(base)) if ANY_NAME in names else names & vars(base).keys():
-                    yield vars(base)[name]
-                    if attribute(kind, name) is attribute(kind, name):  # a class method is not
+                    yield (value := vars(base)[name])
+                    is_plain = attribute(kind, name) is attribute(kind, name)  # no class method
+                    if is_plain and (
+                        issubclass(base, nn.Module) or not _is_fixed(value, base.__module__)
+                    ):
                         self._note(kind, f"{kind.__name__}.{name}", attribute, kind, name)
 
     def _python_module(self, module: ModuleType, names: frozenset[str]) -> Parts:
@@ -231,9 +231,9 @@ def _way_into(kind: Any) -> Callable[[Reads, Any, frozenset[str]], Parts] | None
         (TensorDictParams, Reads._parameters),
         (TensorDictBase, Reads._tensordict),
         (nn.Module, Reads._layer),
-        ((dict, list, deque), Reads._container),
+        ((dict, list, deque, set), Reads._container),
         ((tuple, frozenset), Reads._tuple),
-        ((set, *ARRAYS, *GENERATORS), Reads._opaque),
+        ((*ARRAYS, *GENERATORS), Reads._opaque),
         (type, Reads._class),
         (ModuleType, Reads._python_module),
         (FunctionType, Reads._function),
@@ -257,8 +257,9 @@ def is_library(module: str) -> bool:
     return module.partition(".")[0] in {"modularl_td3", "torchrl", *sys.stdlib_module_names}
 
 
-def _is_code(value: Any) -> bool:
-    return callable(value) or isinstance(value, ModuleType)
+def _is_fixed(value: Any, module: str) -> bool:
+    """Checking a library's code on each call would take long. It is left to the audit."""
+    return is_library(module) and (callable(value) or isinstance(value, ModuleType | property))
 
 
 @cache

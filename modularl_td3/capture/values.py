@@ -54,7 +54,7 @@ class Structured:
         self.run, self.repeat = (partial(self._call, function) for function in program)
 
     def _call(self, function: Run, arguments: Values) -> Any:
-        results = function(flatten(arguments, self._places))
+        results = function(flatten(arguments, self._places) if self._places else [])
         if self._keys is not None:
             return dict(zip(self._keys, results, strict=True))
         return results[0] if results else None

@@ -79,7 +79,7 @@ class Watch:
 
     def _on_call(self, frame: FrameType) -> None:
         code, module = frame.f_code, frame.f_globals.get("__name__") or ""
-        package = module.partition(".")[0]
+        package = "collections" if module.startswith("namedtuple_") else module.partition(".")[0]
         if is_framework(module):  # all that counts there are the settings of a user's objects
             if code.co_argcount and code.co_varnames[0].endswith("self"):
                 owner = frame.f_locals.get(code.co_varnames[0])

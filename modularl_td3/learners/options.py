@@ -58,6 +58,8 @@ def with_options(phases: list[Phase], **options: PerPhase[Any]) -> list[Phase]:
                     f"The loss declares {option}={declared!r} for its {name} phase, but the "
                     f"learner is given {value!r}. Set it in one place."
                 )
-            changes: dict[str, Any] = {"weights": None} if option == "optimizer" else {}  # its own
-            result[name] = replace(result[name], **changes | {option: value})
+            changes: dict[str, Any] = {option: value}
+            if option == "optimizer":
+                changes["weights"] = None  # it holds its own
+            result[name] = replace(result[name], **changes)
     return list(result.values())

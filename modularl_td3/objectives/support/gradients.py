@@ -6,6 +6,7 @@ An optimiser may hold either, and a term of a loss may be computed from either.
 import threading
 from collections.abc import Iterable, Sequence
 from itertools import chain
+from operator import is_
 from typing import Any
 
 import torch
@@ -48,13 +49,13 @@ class SharedGradient:
         """Whichever side has had its `.grad` cleared or replaced passes that on to the other."""
         stack, parts = self.stack, [row.grad for row in self.rows]
         if stack.grad is self._whole:
-            if all(part is old for part, old in zip(parts, self._parts, strict=True)):
+            if all(map(is_, parts, self._parts)):
                 return
             stack.grad = _joined(parts, stack)
-        self._whole = stack.grad
+        whole = self._whole = stack.grad
         for index, row in enumerate(self.rows):
-            learns = stack.grad is not None and row.requires_grad
-            row.grad = self._parts[index] = stack.grad[index] if learns else None  # type: ignore[index]
+            part = whole[index] if whole is not None and row.requires_grad else None
+            row.grad = self._parts[index] = part
 
 
 def shared_gradient(weight: Tensor) -> SharedGradient | None:
