@@ -7,6 +7,7 @@ Key = str | tuple[str, ...]
 Columns = dict[Key, Tensor]
 
 STEPS = "steps_to_next_obs"  # the column of n-step rows that replay writes and losses read
+TRAJ_IDS = ("collector", "traj_ids")
 
 
 def flat(tensordict: TensorDictBase) -> Columns:

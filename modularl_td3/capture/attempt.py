@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from time import perf_counter
 from typing import Any
 
 from torch import Tensor
@@ -25,6 +26,7 @@ class Attempt:
 
     def __init__(self, step: Callable[..., Any], arguments: Values, *, watched: bool) -> None:
         self.arguments, self.result, self.failure = arguments, None, None
+        self.started = perf_counter()
         self.tracer, watch = Tracer(flatten(arguments)), Watch()
         self.undo = self.tracer.recording.undo
         try:
@@ -46,11 +48,16 @@ class Attempt:
         return repr(keys) + self.tracer.description()
 
     def only_fills_caches(self) -> bool:
-        """Such a call must round as later ones do, since a resumed run makes it in their place."""
-        sets_up = len(self.effects) == len(self.changes) and all(map(faults.sets_up, self.changes))
-        return sets_up and not self.tracer.keeps_data()
+        """A resumed run fills its caches anew, in a call that the first run compiled.
+
+        So that both round alike, such a call is compiled too.
+        """
+        if len(self.effects) > len(self.changes) or self.tracer.keeps_data():
+            return False
+        return all(map(faults.sets_up, self.changes)) or bool(self.tracer.kept())
 
     def is_on_meta(self) -> bool:
+        """Such tensors have no memory for a graph to work on."""
         tensors = flatten([*self.tracer.arguments, *self.tracer.constants])
         return bool(tensors) and all(tensor.is_meta for tensor in tensors)
 

@@ -1,9 +1,11 @@
 """`Captured`: a function that compiles itself, and knows when its graph is out of date."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Any
 
 from modularl_td3.capture import faults
@@ -17,7 +19,10 @@ from modularl_td3.errors import RunError
 
 # Captures beyond this many, and one more for so many calls, cost more than they save.
 MOST_VARIANTS, CALLS_FOR_ANOTHER = 16, 1000
-AUDIT_GROWTH, MOST_CALLS_BETWEEN_AUDITS = 32, 2**17
+# The calls between audits grow by this factor, until audits take this share of the time.
+AUDIT_GROWTH, AUDIT_SHARE = 32, 1 / 300
+# Among disturbed calls, the guard is checked on each of the first, and then at a prime interval.
+PROBATION, CHECK_EVERY = 256, 31
 
 _python_runs = 0  # of all steps. Each may have changed what another one reads.
 
@@ -33,6 +38,16 @@ class Variant:
     program: Structured
     calls: int = 1
     next_audit: int = 1
+    audited_at: tuple[float, int] = (0, 0)  # by the clock, and in calls
+
+
+@dataclass
+class _Repeats:
+    undisturbed: bool
+    variant: Variant | None = None  # whose guard has held
+    python_runs: int = 0  # by then
+    until: int = 0  # the count of its calls at which it is checked again
+    unchecked: Values | None = None  # the arguments of its latest call since
 
 
 class Captured:
@@ -55,20 +70,19 @@ class Captured:
         self.variants: list[Variant] = []  # the latest to be used comes first
         self._calls = self._captures = 0
         self._effects: list[str] = []  # of the last capture
-        self._repeating = self._undisturbed = False
-        self._repeated: Variant | None = None
-        self._checked_at = (0, 0)  # `_python_runs` and `_calls`
+        self._repeats: _Repeats | None = None
+        self._is_volatile = False  # whether other code has changed what it reads, in a block
 
     def __call__(self, *arguments: Value) -> Any:
         if capturing():  # as a part of another step, whose graph takes this one in
             return self.step(*arguments)
         with stepping:
             self._calls += 1
-            if (variant := self._repeated) is not None:
-                if self._checked_at[0] == _python_runs and variant.calls != variant.next_audit:
-                    variant.calls += 1
+            if (repeats := self._repeats) and (variant := repeats.variant):
+                if variant.calls < repeats.until and repeats.python_runs == _python_runs:
+                    variant.calls, repeats.unchecked = variant.calls + 1, arguments
                     return variant.program.repeat(arguments)
-                self._end_repeats(self._calls - 1)
+                self._verify(repeats)
             variant = self._find(arguments)
             if self.enabled and (variant is None or variant.calls == variant.next_audit):
                 with alone():
@@ -78,24 +92,27 @@ class Captured:
             if variant is None:
                 _note_python_run()
                 return self.step(*arguments)
-            if self._repeating:
-                self._repeated, self._checked_at = variant, (_python_runs, self._calls)
+            if repeats is not None:
+                is_trusted = variant.calls >= PROBATION and not self._is_volatile
+                trusted = variant.next_audit if repeats.undisturbed else CHECK_EVERY * is_trusted
+                repeats.until = min(variant.calls + trusted, variant.next_audit)
+                repeats.variant, repeats.python_runs = variant, _python_runs
             variant.calls += 1
             return variant.program.run(arguments)
 
     @contextmanager
     def repeating(self, *, undisturbed: bool = True) -> Iterator[None]:
-        """Check the guard only at the block's start, and after any step has run its Python.
+        """Skip most checks of the guard, among calls whose arguments have one shape.
 
-        All calls in the block must have arguments of one shape. Unless it is `undisturbed`, other
-        code runs between them, and it is an error if that has changed what the step reads.
+        Unless the block is `undisturbed`, other code runs between the calls. If that turns out to
+        have changed the step after a check was skipped, it is an error.
         """
-        self._repeating, self._undisturbed = True, undisturbed
+        self._repeats = _Repeats(undisturbed)
         try:
             yield
-            self._end_repeats(self._calls)
+            self._verify(self._repeats)
         finally:
-            self._repeating, self._repeated = False, None
+            self._repeats = None
 
     def give_up(self, obstacle: str) -> None:
         """Run eagerly from now on. If the step itself says so, that includes the present call."""
@@ -118,12 +135,20 @@ class Captured:
                 return variant
         return None
 
-    def _end_repeats(self, calls: int) -> None:
-        variant, self._repeated = self._repeated, None
-        runs, checked = self._checked_at
-        unchecked = not self._undisturbed and runs == _python_runs and calls > checked
-        if variant and unchecked and not variant.guard.holds():
-            raise RunError(faults.changed_unseen(self.name, variant.guard.changes()))
+    def _verify(self, repeats: "_Repeats") -> None:
+        variant, unchecked = repeats.variant, repeats.unchecked
+        repeats.variant = repeats.unchecked = None
+        # After another step's Python, a change is that step's, and no call has run since.
+        if variant is None or repeats.undisturbed or repeats.python_runs != _python_runs:
+            return
+        if not variant.guard.holds():
+            self._is_volatile = True
+            if unchecked is not None:
+                with alone():
+                    attempt = Attempt(self.step, unchecked, watched=True)
+                    attempt.undo()
+                if attempt.failure or attempt.effects or attempt.description != variant.description:
+                    raise RunError(faults.changed_unseen(self.name, variant.guard.changes()))
 
     def _trace(self, arguments: Values, audited: Variant | None) -> Any:
         """Run the step's Python: for a new variant, or to audit one."""
@@ -139,8 +164,8 @@ class Captured:
         """Undo the attempt and return a program that repeats it, or else let it stand."""
         if reason := self._reason_to_give_up(attempt):
             self.give_up(reason)
-        is_plain = not attempt.effects or attempt.only_fills_caches()
-        if not self.enabled or not is_plain or attempt.obstacle or attempt.is_on_meta():
+        has_effects = attempt.effects and not attempt.only_fills_caches()
+        if not self.enabled or has_effects or attempt.obstacle or attempt.is_on_meta():
             return None
         try:
             trace = as_graph(attempt.tracer, attempt.tracer.kept() if attempt.effects else {})
@@ -179,8 +204,12 @@ class Captured:
             attempt.undo()
             raise RunError(faults.changed_unseen(self.name, variant.guard.changes()))
         attempt.undo()
-        calls = variant.calls = variant.calls + 1
-        variant.next_audit = min(calls * AUDIT_GROWTH, calls + MOST_CALLS_BETWEEN_AUDITS)
+        variant.calls += 1
+        (then, calls_then), now = variant.audited_at, perf_counter()
+        period = (attempt.started - then) / (variant.calls - calls_then)
+        affordable = (now - attempt.started) / AUDIT_SHARE / period if calls_then else math.inf
+        gap = min(variant.calls * (AUDIT_GROWTH - 1), max(affordable, AUDIT_GROWTH))
+        variant.next_audit, variant.audited_at = variant.calls + int(gap), (now, variant.calls)
         return variant.program
 
     def _run_again(self, attempt: Attempt, failure: str) -> Any:

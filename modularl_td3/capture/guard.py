@@ -28,7 +28,11 @@ def entries(container: Any) -> Iterable[Any]:
 
 
 class Read(NamedTuple):
-    """`look(*where)` gave `value`: an attribute, all entries, or a measure such as a length."""
+    """`look(*where)` gave `value`.
+
+    That is an attribute, if `where` is an object and a name. Of an object alone, it is all its
+    `entries`, or a measure such as its length.
+    """
 
     label: str
     look: Callable[..., Any]
@@ -48,7 +52,7 @@ class Guard:
         groups = defaultdict(list)
         for read in reads:
             groups[read.look].append(read)
-        # Laid out so that the loops of `holds` run in C.
+        # Laid out so that the loops of `holds` run in C. `_values` has the order of `_now`.
         containers = [read for read in groups.pop(entries, []) if read.value]
         self._entries = [entries(*read.where) for read in containers]  # live views
         self._values = [value for read in containers for value in read.value]

@@ -1,6 +1,7 @@
 """Follows names from object to object, and notes each value as it was first found."""
 
 import array
+import builtins
 import ctypes
 import gc
 import io
@@ -28,10 +29,12 @@ from tensordict import TensorDictBase, TensorDictParams
 from torch import Tensor, nn
 
 from modularl_td3.capture.guard import SCALARS, Read, attribute, entries, requires_grad
-from modularl_td3.internals.pytorch import MODULE_STATE, SUBMODULES, TENSOR_HOOKS
+from modularl_td3.internals.pytorch import MODULE_STATE, SUBMODULES, TENSOR_HOOKS, WEIGHT_CACHES
 from modularl_td3.internals.tensordict import CONTENTS
 
-ANY_NAME = "*"
+ANY_NAME = "*"  # among names: the code computes some
+OWN_CODE = "!"  # among names: they are from a user's code, which may add attributes to anything
+GUESSED = "?"  # among names: only that has led here, so the object may well be unread
 # Checking more than this before each call would cost as much as running eagerly.
 MOST_ENTRIES, MOST_BYTES = 10_000, 2**20
 
@@ -45,7 +48,7 @@ Parts = Iterable[Any]
 
 
 class Reads:
-    """Each method below `_measure` notes one kind of object, and returns its parts to follow."""
+    """`_way_into` picks the method that notes an object, and returns its parts to follow."""
 
     def __init__(self) -> None:
         self._objects: dict[int, Any] = {}  # held, so that no other gets one's id
@@ -53,6 +56,7 @@ class Reads:
         self._parts: dict[int, set[int]] = defaultdict(set)
         self._followed: set[tuple[int, frozenset[str]]] = set()
         self._first_attributes: dict[int, dict[str, Any]] = {}
+        self._keys: dict[int, Any] = {}  # a live view of each dict's
         self._labels: dict[int, str] = {}
 
     def follow(self, value: Any, names: frozenset[str]) -> None:
@@ -77,23 +81,24 @@ class Reads:
         label = scope.get("__name__", "")
         found = [scope[name] for name in names if name in scope]
         for name in names:
-            if name in scope and not _is_fixed(scope[name], label):
+            is_set = name in scope and not _is_fixed(scope[name], label)
+            if is_set or not (name in scope or hasattr(builtins, name)):
                 self._note(scope, f"{label}.{name}", dict.get, scope, name)
         self._parts[id(scope)].update(map(id, found))
         return found
 
     def of_objects_older_than(self, young: list[Any]) -> list[Read]:
-        """The collector does not track arrays and the like, so those count if their holder does."""
+        """`gc` does not track arrays and the like, so those count if their holder does."""
         made = set(map(id, young))
         old = [key for key, one in self._objects.items() if key not in made and gc.is_tracked(one)]
         reached = set(old)
-        for key in old:
+        for key in old:  # which grows meanwhile
             old += (new := self._parts[key] - reached)
             reached |= new
         return [read for key in old for read in self._reads[key].values()]
 
     def _note(self, owner: Any, label: str, look: Callable, *where: Any, now: Any = None) -> Any:
-        """Return what `look(*where)` first gave. `now` stands in for it, as a list of one."""
+        """Return what `look(*where)` first gave. `now`, if given, is a list of that value."""
         reads, key = self._reads[id(owner)], (look, id(where[0]), *where[1:])
         if key not in reads:
             reads[key] = Read(label, look, where, look(*where) if now is None else now[0])
@@ -104,11 +109,16 @@ class Reads:
         return self._note(value, self._labels.get(id(value), type(value).__name__), look, value)
 
     def _container(self, container: Any, names: frozenset[str]) -> Parts:
-        if self._measure(container, len) > MOST_ENTRIES:
+        label = self._labels.get(id(container), "a container")
+        if self._measure(container, len) <= MOST_ENTRIES:
+            yield from self._note(
+                container, label, entries, container, now=[(*entries(container),)]
+            )
+            if isinstance(container, dict) and label.rpartition(".")[2] not in REGISTRIES:
+                keys = self._keys.setdefault(id(container), dict.keys(container))
+                self._note(container, label, entries, keys, now=[(*keys,)])
+        elif GUESSED not in names:
             self._measure(container, too_large)
-        else:
-            label, now = self._labels.get(id(container), "a container"), tuple(entries(container))
-            yield from self._note(container, label, entries, container, now=[now])
         if type(container).__flags__ & BUILT_IN_TYPE == 0:
             yield from self._instance(container, names)
 
@@ -123,7 +133,8 @@ class Reads:
         elif isinstance(value, ARRAYS):
             size = value.nbytes if isinstance(value, np.ndarray) else memoryview(value).nbytes
             look = _bytes if size <= MOST_BYTES else too_large
-        self._measure(value, look)
+        if not (GUESSED in names and look in (position, too_large)):
+            self._measure(value, look)
         return ()
 
     def _tensor(self, tensor: Tensor, names: frozenset[str]) -> Parts:
@@ -135,7 +146,9 @@ class Reads:
         if tensor.requires_grad and tensor.is_leaf:
             for name in (*TENSOR_HOOKS, *names & {"grad"}):
                 yield self._note(tensor, f"{label}.{name}", attribute, tensor, name)
-        if not names.isdisjoint(vars(tensor)):
+        if not names.isdisjoint(vars(tensor)) or (
+            OWN_CODE in names and type(tensor) is nn.Parameter
+        ):
             yield from self._instance(tensor, names)
 
     def _tensordict(self, tensordict: TensorDictBase, names: frozenset[str]) -> Parts:
@@ -145,7 +158,9 @@ class Reads:
         return self._attributes(params, MODULE_STATE)  # which mirror its entries
 
     def _layer(self, layer: nn.Module, names: frozenset[str]) -> Parts:
-        if id(layer) not in self._first_attributes:  # all of it, before weights are swapped in
+        if (
+            id(layer) not in self._first_attributes
+        ):  # note all layers before a pass swaps weights in
             for part in (parts := self._attributes(layer, MODULE_STATE)):
                 self.follow(part, frozenset())
             self._parts[id(layer)].update(map(id, parts))
@@ -172,20 +187,22 @@ class Reads:
         if first is None:
             first = self._first_attributes[id(value)] = own.copy()
         found = first.keys() - MODULE_STATE if ANY_NAME in names else names & first.keys()
-        for name in found:
+        for name in found.difference(WEIGHT_CACHES):
             label = f"{type(value).__name__}.{name}"
-            if name in REGISTRIES and not first[name]:  # it is filled, and never replaced
+            if name in REGISTRIES and not first[name]:  # a module's empty dict: only its size
                 self._labels[id(first[name])] = label
             else:
                 self._note(value, label, dict.get, own, name, now=[first[name]])
-        for name in found - names:  # or one `getattr` would lead to every object there is
-            self.follow(first[name], names - {ANY_NAME})
+        for name in found - names:  # one step only, or `getattr` would lead to every object
+            self.follow(first[name], names - {ANY_NAME} | {GUESSED})
             self._parts[id(value)].add(id(first[name]))
-        return [first[name] for name in found & names]
+        return [first[name] for name in (found & names).difference(WEIGHT_CACHES)]
 
     def _class(self, kind: type, names: frozenset[str]) -> Parts:
         for base in kind.__mro__:
             if not (base.__flags__ & BUILT_IN_TYPE or is_framework(base.__module__)):
+                if not is_library(base.__module__):
+                    self._note(kind, f"the attributes of {base.__name__}", _count_attributes, base)
                 for name in list(vars(base)) if ANY_NAME in names else names & vars(base).keys():
                     yield (value := vars(base)[name])
                     is_plain = attribute(kind, name) is attribute(kind, name)  # no class method
@@ -196,11 +213,22 @@ class Reads:
 
     def _python_module(self, module: ModuleType, names: frozenset[str]) -> Parts:
         scope = vars(module)
-        return () if is_framework(module.__name__) else self.globals(scope, names & scope.keys())
+        if is_framework(module.__name__):
+            return ()
+        if OWN_CODE in names and not is_library(module.__name__):
+            self._note(module, f"the names in {module.__name__}", _count_attributes, module)
+        numbers = (
+            [name for name, one in scope.items() if isinstance(one, SCALARS)]
+            if ANY_NAME in names
+            else []
+        )
+        return self.globals(scope, names.union(numbers) & scope.keys())
 
     def _function(self, function: FunctionType, names: frozenset[str]) -> Parts:
         yield from function.__defaults__ or ()
-        yield from self._attributes(function, names) if vars(function) else ()
+        if not (is_library(module := function.__module__ or "") or is_framework(module)):
+            self._note(function, function.__name__, attribute, function, "__code__")
+            yield from self._instance(function, names)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):  # noqa: B905
             with suppress(ValueError):  # it is empty
                 yield self._note(function, name, attribute, cell, "cell_contents")
@@ -267,6 +295,10 @@ def _slots(kind: Any) -> frozenset[str]:
     members = (item for base in kind.__mro__ for item in vars(base).items())
     slots = (name for name, member in members if isinstance(member, MemberDescriptorType))
     return frozenset(name for name in slots if not name.startswith("__"))
+
+
+def _count_attributes(holder: Any) -> int:
+    return len(vars(holder))
 
 
 def _bytes(values: Any) -> bytes:

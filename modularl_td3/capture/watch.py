@@ -3,6 +3,7 @@
 import cProfile
 import dis
 import gc
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,11 +16,11 @@ from torch.optim import Optimizer
 
 from modularl_td3.capture import faults
 from modularl_td3.capture.guard import Guard
-from modularl_td3.capture.reads import ANY_NAME, Reads, is_framework, is_library
+from modularl_td3.capture.reads import ANY_NAME, OWN_CODE, Reads, is_framework, is_library
 from modularl_td3.internals.pytorch import without_function_modes
 
 DYNAMIC = {"getattr", "setattr", "vars", "attrgetter", "__dict__"}  # take names that are computed
-OUTSIDE_WORLD = {"time", "datetime", "posix", "nt", "socket", "queue", "io"}
+OUTSIDE_WORLD = {"time", "datetime", "posix", "nt", "socket", "queue", "io", "csv"}
 
 
 class Names(NamedTuple):
@@ -80,7 +81,9 @@ class Watch:
     def _on_call(self, frame: FrameType) -> None:
         code, module = frame.f_code, frame.f_globals.get("__name__") or ""
         package = "collections" if module.startswith("namedtuple_") else module.partition(".")[0]
-        if is_framework(module):  # all that counts there are the settings of a user's objects
+        if module == "torch.serialization":
+            self.outside = "torch.save or torch.load"
+        elif is_framework(module):  # all that counts there are the settings of a user's objects
             if code.co_argcount and code.co_varnames[0].endswith("self"):
                 owner = frame.f_locals.get(code.co_varnames[0])
                 if issubclass(type(owner), (nn.Module, Optimizer)) or self._reads.has_met(owner):
@@ -106,18 +109,29 @@ class Watch:
 
 @cache
 def _names(code: CodeType, package: str) -> Names:
-    texts = {text for text in code.co_consts if type(text) is str and text.isidentifier()}
-    attributes = {code.co_name, *code.co_names, *texts}  # its own name leads to its closure
+    texts = {word for text in code.co_consts if type(text) is str for word in text.split(".")}
+    texts = set(filter(str.isidentifier, texts))
+    # Its own name finds a method in its class, and so the variables that it closes over.
+    attributes = {code.co_name, *code.co_names, *texts}
     if "autograd" in attributes:
-        attributes.discard("grad")  # the function, and no tensor's
+        attributes.discard("grad")  # `autograd.grad` reads no tensor's `.grad`
     if is_framework(package):
         return Names(frozenset(attributes))
-    if not is_library(package) and DYNAMIC & attributes:
-        attributes.add(ANY_NAME)
     steps = [(one.opname, one.argval) for one in dis.get_instructions(code)]
+    if not is_library(package):
+        attributes.add(OWN_CODE)
+    if (OWN_CODE in attributes or package in ("dataclasses", "copy")) and _computes_names(steps):
+        attributes.add(ANY_NAME)
     used = {name for step, name in steps if step.endswith("_GLOBAL")}
     imports = tuple(name for step, name in steps if step == "IMPORT_NAME")
     return Names(frozenset(attributes), (*used, *(texts if "globals" in used else ())), imports)
+
+
+def _computes_names(steps: list[tuple[str, Any]]) -> bool:
+    """Whether it uses one of DYNAMIC, other than as `getattr(a.b, "name", 1)`."""
+    code = " ".join(name if type(name) is str and name in DYNAMIC else step for step, name in steps)
+    plain = r"getattr \w+( LOAD_ATTR)* LOAD_CONST (LOAD_CONST )?(PRE)?CALL"
+    return not DYNAMIC.isdisjoint(re.sub(plain, "", code).split())
 
 
 def _reaches_outside(function: Any) -> bool:

@@ -9,7 +9,7 @@ from torch import nn
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from modularl_td3.columns import Columns, Key, flat
-from modularl_td3.modules.env_state import EnvState
+from modularl_td3.modules.env_state import handing_on
 
 Policy = Callable[[TensorDictBase], TensorDictBase]
 
@@ -17,15 +17,13 @@ Policy = Callable[[TensorDictBase], TensorDictBase]
 class Acting:
     """Hands on from step to step what the policy's modules keep in the TensorDict.
 
-    That is each `EnvState`, and each entry whose name starts with "_", as TorchRL's noise does.
-    Those last are left out of the results, as TorchRL's collectors leave them out.
+    That is each entry whose name starts with "_", as with our modules and TorchRL's noise. Those
+    are left out of the results, as TorchRL's collectors leave them out.
     """
 
     def __init__(self, policy: Policy, batch_size: torch.Size) -> None:
         self.policy, self._batch_size = policy, batch_size
         self.carried: Columns = {}  # changed in place
-        parts = (part for root in modules(policy) for part in root.modules())
-        self._declared = [part.key for part in parts if isinstance(part, EnvState)]
 
     def __call__(self, inputs: Columns) -> Columns:
         """Return the entries that the policy wrote."""
@@ -35,21 +33,19 @@ class Acting:
             torch.no_grad(),
             set_exploration_type(ExplorationType.RANDOM),
             in_eval_mode(self.policy),
+            handing_on(),
         ):
             entries = flat(self.policy(TensorDict(inputs, batch_size=self._batch_size)))
-        written = {key: t.clone() for key, t in entries.items() if t is not inputs.get(key)}
-        for key in filter(self.carries, entries):
+        for key in filter(is_carried, entries):
             if key in self.carried:
                 self.carried[key].copy_(entries[key])
             else:
                 self.carried[key] = entries[key].clone()
-        return {key: value for key, value in written.items() if not _is_private(key)}
-
-    def carries(self, key: Key) -> bool:
-        return key in self._declared or _is_private(key)
+        written = [key for key, value in entries.items() if value is not inputs.get(key)]
+        return {key: entries[key].clone() for key in written if not is_carried(key)}
 
 
-def _is_private(key: Key) -> bool:
+def is_carried(key: Key) -> bool:
     return isinstance(key, str) and key.startswith("_")
 
 

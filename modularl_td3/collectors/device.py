@@ -179,7 +179,11 @@ class DeviceCollector(BaseCollector):
         if isinstance(source, TensorDictBase):
             TensorDict.from_module(self.policy).data.update_(source.data)
         elif source is not None:
-            self._module.load_state_dict(source)
+            own = self._module.state_dict()
+            tensors = (self._module.named_parameters, self._module.named_buffers)
+            weights = {name for named in tensors for name, _ in named(remove_duplicate=False)}
+            counts = {k: v for k, v in own.items() if k not in weights and "extra_state" not in k}
+            self._module.load_state_dict({**source, **counts})
 
     @property
     def _module(self) -> nn.Module:

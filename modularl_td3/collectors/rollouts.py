@@ -11,16 +11,15 @@ from torchrl.envs import EnvBase
 
 from modularl_td3 import devices
 from modularl_td3.capture import Captured
-from modularl_td3.collectors.acting import Acting, Policy, hidden_keys, under_next
+from modularl_td3.collectors.acting import Acting, Policy, hidden_keys, is_carried, under_next
 from modularl_td3.collectors.tape import Tape
-from modularl_td3.columns import Columns, flat
+from modularl_td3.columns import TRAJ_IDS, Columns, flat
 from modularl_td3.envs.base import DONE_KEYS, BatchedEnv, Outcome, step_entries
 from modularl_td3.envs.gym.adapter import GymnasiumAdapter
 from modularl_td3.envs.staged import StagedEnv
 from modularl_td3.errors import InputError
 from modularl_td3.internals.torchrl import unchecked_tensordict
 
-TRAJ_IDS = ("collector", "traj_ids")
 NEVER_SET = (*DONE_KEYS, ("next", "is_init"))  # flags that TorchRL's layout has all the same
 NEXT_DONE = ("next", "done")
 
@@ -75,7 +74,7 @@ class BatchedRollout(ABC):
         entries = flat(TensorDict(saved).to(self.env.device).clone())
         self._set_inputs(entries)
         self._hidden = {key: entries[key] for key in self._hidden_keys if key in entries}
-        self._acting.carried = {k: t for k, t in entries.items() if self._acting.carries(k)}
+        self._acting.carried = {k: t for k, t in entries.items() if is_carried(k)}
 
     @abstractmethod
     def _run(self, steps: int) -> tuple[Columns, list[Columns]]:

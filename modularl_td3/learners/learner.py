@@ -221,7 +221,7 @@ class Learner:
     def batch_size(self, size: int) -> None:
         self._batch_size = checks.count("batch_size", size, least=1)
 
-    # Arguments that cannot be assigned to afterwards. A subclass does not inherit the list.
+    # Arguments that cannot be assigned to afterwards. A user's subclass may use these names.
     _fixed: tuple[str, ...] = (
         *("loss", "phases", "betas", "eps", "weight_decay", "decoupled_weight_decay"),
         *("optimizer", "scheduler", "autocast", "compile"),

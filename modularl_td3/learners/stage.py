@@ -104,7 +104,10 @@ def loss_key(loss: nn.Module, name: str, default: Key) -> Key:
 
 def _descent(phase: Phase, lr: LearningRate | None) -> Descent | None:
     def refuse(names: tuple[str, ...], reason: str) -> None:
-        if given := [name for name in names if getattr(phase, name) not in (None, 0)]:
+        values = {name: getattr(phase, name) for name in names}
+        if given := [
+            k for k, v in values.items() if v is not None and (v != 0 or k in ("lr", "eps"))
+        ]:
             raise InputError(f"The phase {phase.name!r} {reason}, so leave {given[0]} out.")
 
     if phase.objective is None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Adadelta, Adagrad, Adam, Adamax, AdamW, RAdam, RMSprop
 from torch.overrides import TorchFunctionMode
 
 from modularl_td3 import checks
@@ -20,6 +21,8 @@ from modularl_td3.objectives.phase import LearningRate, Phase
 SCHEDULED = ("lr", "betas", "momentum")  # what PyTorch's schedulers change
 # The one of its implementations that never synchronises a GPU.
 TRACEABLE = {"capturable": True, "foreach": False, "fused": False}
+# Their state is tensors that start at 0, but for Adagrad's "sum".
+FROM_ZERO = (Adadelta, Adagrad, Adam, Adamax, AdamW, RAdam, RMSprop)
 
 
 class UserOptimizer(Descent):
@@ -49,12 +52,13 @@ class UserOptimizer(Descent):
         self._write_rate(rate)
 
     def reset(self) -> None:
-        if not isinstance(self.optimizer, torch.optim.Adagrad):
+        if type(self.optimizer) not in FROM_ZERO:
             self.optimizer.state.clear()
             return
-        for state in self.optimizer.state.values():  # it may not make its state a second time
-            state["step"].zero_()
-            state["sum"].fill_(self.optimizer.defaults["initial_accumulator_value"])
+        for state in self.optimizer.state.values():  # in place, which compiles nothing anew
+            for name, value in state.items():
+                first = self.optimizer.defaults.get("initial_accumulator_value", 0)
+                value.fill_(first if name == "sum" else 0)
 
     @contextmanager
     def stepping(self, count: int, *, traced: bool) -> Iterator[None]:

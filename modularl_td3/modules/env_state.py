@@ -3,7 +3,10 @@
 TorchRL shares every buffer between a collector's workers, and overwrites it at a weight update.
 """
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, Self
 
@@ -19,35 +22,58 @@ ADD_IS_INIT = (
 )
 
 
+_handed_on: ContextVar[bool] = ContextVar("handed_on", default=False)
+
+
+@contextmanager
+def handing_on() -> Iterator[None]:
+    """Promise to give each step the state entries of the one before, so that no copy is kept."""
+    token = _handed_on.set(True)
+    try:
+        yield
+    finally:
+        _handed_on.reset(token)
+
+
 class EnvState(nn.Module):
     """Each environment's own state, which travels in the TensorDict under `key`.
 
-    Collectors and rollouts hand that entry on from step to step. For a caller that builds each
-    step's TensorDict anew, it is kept in `value` instead.
+    Collectors and rollouts hand that entry on from step to step, and collectors leave it out of
+    their batches, as it starts with "_". The copy in `value` serves a caller that does not.
     """
 
-    def __init__(self, key: NestedKey, dtype: torch.dtype | None = None) -> None:
+    def __init__(self, *name: NestedKey | float, dtype: torch.dtype | None = None) -> None:
         super().__init__()
-        self.key, self.value = key, torch.zeros(0, dtype=dtype)
+        self.key = "_" + "_".join(re.findall(r"[^\W_]+", str(name)))
+        self.value, self.like = torch.zeros(0, dtype=dtype), torch.zeros(0, dtype=dtype)
         save_without_sharing(self, "value")
 
     def read(self, tensordict: TensorDictBase, shape: tuple[int, ...], like: Tensor) -> Tensor:
         """Return the state after the step before, or zeros if there was none of this shape."""
         state = tensordict.get(self.key, None)
-        state = self.value if state is None else state
+        state = self._copy() if state is None else state
         return state.to(like.device) if state.shape == shape else like.new_zeros(shape)
 
     def write(self, tensordict: TensorDictBase, state: Tensor) -> None:
-        if tensordict.get(self.key, None) is None:
-            if _form(self.value) == _form(state):
-                self.value.copy_(state.detach())  # in place, so that a graph can repeat it
-            else:
-                with torch.inference_mode(False):
-                    self.value = state.detach().clone()
+        if torch.compiler.is_dynamo_compiling() or not (
+            self.key in tensordict and _handed_on.get()
+        ):
+            self._keep(state.detach())
         tensordict.set(self.key, state)
 
+    # Apart, so that a graph depends on `value` only if it uses it.
+    def _copy(self) -> Tensor:
+        return self.value
+
+    def _keep(self, state: Tensor) -> None:
+        if _form(self.value) == _form(state):
+            self.value.copy_(state)  # in place, so that a graph can repeat it
+        else:
+            with torch.inference_mode(False):
+                self.value = state.clone()
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self.value = fn(self.value)
+        self.value, self.like = fn(self.value), fn(self.like)
         return super()._apply(fn, recurse)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -52,11 +52,11 @@ class Exploration(TensorDictModuleBase):
     @abstractmethod
     def explore(self, action: Tensor, tensordict: TensorDictBase) -> Tensor: ...
 
-    def _env_state(self, name: str) -> EnvState:
-        """Collectors leave an entry whose name starts with "_" out of their batches."""
-        action = [self.action_key] if isinstance(self.action_key, str) else self.action_key
-        self.out_keys = [*self.out_keys, "_".join(["", *action, name])]
-        return EnvState(self.out_keys[-1])
+    def _env_state(self, *name: str | float) -> EnvState:
+        """The name has the settings, since two kinds of noise may be added to one action."""
+        state = EnvState(self.action_key, *name)
+        self.out_keys = [*self.out_keys, state.key]
+        return state
 
     def _keep(self, name: str, value: float | None) -> None:
         tensor = None if value is None else torch.tensor(value, device=self.env_steps.device)
@@ -170,7 +170,7 @@ class OUNoise(GaussianNoise):
         )
         self.in_keys = [action_key, "is_init"]
         self._keep("theta", checks.amount("theta", theta, most=1))
-        self.state = self._env_state(f"ou_{theta:g}".replace(".", "_"))  # two may add up
+        self.state = self._env_state("ou", theta, sigma)
         self._warned = False
 
     def shape_noise(self, normal: Tensor, tensordict: TensorDictBase) -> Tensor:
@@ -214,7 +214,7 @@ class EpisodeNoise(AdditiveNoise):
         self.in_keys = [action_key, "is_init"]
         self._keep("sigma_max", checks.amount("sigma_max", sigma_max))
         self._keep("sigma_min", checks.amount("sigma_min", sigma_min, most=sigma_max))
-        self.sigmas = self._env_state("sigma")
+        self.sigmas = self._env_state("sigma", sigma_min, sigma_max)
 
     def shape_noise(self, normal: Tensor, tensordict: TensorDictBase) -> Tensor:
         is_init = episode_starts(tensordict, tensordict.shape, ndim=normal.ndim)

@@ -1,5 +1,7 @@
 """A sliding window over the last observations, and the transformer that reads it."""
 
+from typing import Any
+
 import torch
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
@@ -42,7 +44,6 @@ class HistoryWindow(TensorDictModuleBase):
 
     It has shape [..., H, d+1]. The last feature is 1 in a filled row; an empty row is all zeros.
     A critic that observes other entries than the actor gets its own window, "critic_history".
-    It reads the window before from that same entry, as collectors and rollouts hand it on.
     The last frames of an image "camera" go to "camera_frames", which is black before the first.
 
     >>> from tensordict import TensorDict
@@ -63,32 +64,35 @@ class HistoryWindow(TensorDictModuleBase):
         vectors = (entry for side in sides.values() for entry in side.vectors)
         self._observed = list(dict.fromkeys([*vectors, *architecture.stacks]))
         self.in_keys = [*(entry.key for entry in self._observed), "is_init"]
-        self.out_keys = [entry.key for entry in self._kept]
         self.window = EnvState("history") if "history" in sides else None
         self.critic_window = EnvState("critic_history") if "critic_history" in sides else None
         self.stacks = nn.ModuleList(
-            EnvState(stack.key, torch.uint8) for stack in architecture.stacks.values()
+            EnvState(stack.key, dtype=torch.uint8) for stack in architecture.stacks.values()
         )
+        self.out_keys = [one.key for one in (*self._kept, *self._states())]
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         entries, first = self._observations(tensordict), self._observed[0]
         observation = first.check(entries[first.key])
         batch = observation.shape[: observation.ndim - len(first.shape)]
-        states = [*filter(None, (self.window, self.critic_window)), *self.stacks]
-        for entry, state in zip(self._kept, states, strict=True):
+        pairs = list(zip(self._kept, self._states(), strict=True))
+        for entry, state in pairs:
             before = state.read(
-                tensordict, (*batch, *entry.shape), state.value.to(observation.device)
+                tensordict, (*batch, *entry.shape), state.like.to(observation.device)
             )
             is_init = episode_starts(tensordict, batch, ndim=before.ndim)
             entries[entry.key] = before.masked_fill(is_init, 0)
         windows = advance(self.architecture, entries)
-        for state in states:
-            state.write(tensordict, windows[state.key])
+        for entry, state in pairs:
+            state.write(tensordict.set(entry.key, windows[entry.key]), windows[entry.key])
         return tensordict
 
     def add_next(self, batch: TensorDictBase) -> TensorDictBase:
-        """Write ("next", "history") into a collected batch. The kept windows do not change."""
-        entries = self._observations(batch["next"]) | {key: batch[key] for key in self.out_keys}
+        """Write ("next", "history") into collected steps, and drop the state that they carried."""
+        batch.exclude(*(state.key for state in self._states()), inplace=True)
+        entries = self._observations(batch["next"]) | {
+            one.key: batch[one.key] for one in self._kept
+        }
         for key, window in advance(self.architecture, entries).items():
             batch.set(("next", key), window)
         return batch
@@ -101,6 +105,9 @@ class HistoryWindow(TensorDictModuleBase):
             for place, entry in enumerate(side.vectors)
             if entry.key == key
         }
+
+    def _states(self) -> list[Any]:
+        return [*filter(None, (self.window, self.critic_window)), *self.stacks]
 
     def _observations(self, tensordict: TensorDictBase) -> dict[NestedKey, Tensor | None]:
         return {entry.key: tensordict.get(entry.key, None) for entry in self._observed}

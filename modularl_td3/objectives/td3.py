@@ -1,6 +1,7 @@
 """The losses of TD3: Algorithm 1 of Fujimoto, van Hoof and Meger (2018), arXiv 1802.09477."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, Self
 
 import torch
@@ -13,6 +14,7 @@ from torchrl.objectives import LossModule, ValueEstimators
 from torchrl.objectives.utils import dispatch_value_estimator, distance_loss
 
 from modularl_td3 import checks
+from modularl_td3.errors import InputError
 from modularl_td3.internals import torchrl as internals
 from modularl_td3.modules.normalizer import keep_version_1_formula
 from modularl_td3.objectives.noise import TargetNoise
@@ -23,7 +25,7 @@ from modularl_td3.objectives.support.ensemble import Ensemble, Weights
 from modularl_td3.objectives.support.functional import evaluating
 from modularl_td3.objectives.support.params import tensors_in
 from modularl_td3.objectives.support.phases import td3_phases
-from modularl_td3.objectives.support.sharing import one_call
+from modularl_td3.objectives.support.sharing import call_for, one_call
 
 SATURATED = 0.99  # of the half-range
 
@@ -232,10 +234,11 @@ class TD3Loss(LossModule):
 
     def smooth_action(self, pair: TensorDictBase) -> TensorDictBase:
         """Return the pair with the target noise on its action, within the bounds."""
-        pair, key = self.target_noise(pair.copy()), self.tensor_keys.action
-        if isinstance(self.target_noise, TargetNoise):  # it has clamped already
-            return pair
-        return pair.set(key, pair[key].clamp(self.min_action, self.max_action))
+        with call_for(pair) as marked:
+            pair, key = self.target_noise(pair.copy()), self.tensor_keys.action
+            if not isinstance(self.target_noise, TargetNoise):  # which has clamped already
+                pair.set(key, pair[key].clamp(self.min_action, self.max_action))
+            return marked(pair)
 
     def unit_action(self, pair: TensorDictBase) -> Tensor:
         """Return the action of a batch or a pair, scaled to ±1. Equal bounds give 0."""
@@ -259,7 +262,8 @@ class TD3Loss(LossModule):
     def joined_q_values(self, batch: TensorDictBase, pair: TensorDictBase) -> tuple[Tensor, Tensor]:
         """Return `q_values(batch)` and the target values of the next `pair`, from one joined batch.
 
-        Target critics normalise by that batch too. Without them, one pass gives both halves.
+        Target critics normalise by that batch too. Without them, one pass in training mode gives
+        both halves.
         """
         joined, rows = batches.joined(batch, pair, self._critics.in_keys), len(batch)
         q = next_q = self.q_values(joined)
@@ -326,15 +330,17 @@ class TD3Loss(LossModule):
 
     def _act(self, state: TensorDictBase, weights: Weights) -> TensorDictBase:
         arguments.require_action(self.actor_network, self.tensor_keys.action)
-        if exploration_type() == self.deterministic_sampling_mode:
-            return self._actor(state, weights)
-        with set_exploration_type(self.deterministic_sampling_mode):  # as in TorchRL's losses
-            return self._actor(state, weights)
+        with call_for(None) as marked:
+            if exploration_type() == self.deterministic_sampling_mode:
+                return marked(self._actor(state, weights))
+            with set_exploration_type(self.deterministic_sampling_mode):  # as in TorchRL's losses
+                return marked(self._actor(state, weights))
 
     def _values(self, pair: TensorDictBase, weights: Weights, first_only: bool = False) -> Tensor:
         randomness = None if self.deactivate_vmap else self.vmap_randomness
         key = self.tensor_keys.state_action_value
-        q = self._critics.values(pair, weights, key, first_only=first_only, randomness=randomness)
+        with call_for(pair):
+            q = self._critics.values(pair, weights, key, first_only, randomness)
         q = q.float() if q.itemsize < 4 else q
         return q.squeeze(-1) if q.ndim > 1 + pair.ndim else q
 
@@ -455,12 +461,23 @@ class TD3Loss(LossModule):
             params[name].data.update_(params[name.removeprefix("target_")].data)
 
     def _apply(self, fn: Callable[[Tensor], Tensor]) -> Self:
+        with suppress(InputError):  # a network may have been moved there already
+            self.follow_networks()
         super()._apply(fn)
         self._take_up_tensors()
         return self
 
     def _make_vmap(self) -> None:
         """`set_vmap_randomness` calls this, but nothing is cached."""
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        for network in self.networks():
+            network.zero_grad(set_to_none)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.follow_networks()
+        return super().__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

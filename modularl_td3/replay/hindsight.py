@@ -22,7 +22,7 @@ from modularl_td3.replay.steps import (
     entry,
     time_major,
 )
-from modularl_td3.replay.streams import Streams, joined, with_cuts
+from modularl_td3.replay.streams import Streams, concatenated, with_cuts
 
 GOAL, NEXT_GOAL, ACHIEVED = "desired_goal", ("next", "desired_goal"), ("next", "achieved_goal")
 WINDOWS = ("history", "critic_history")
@@ -96,11 +96,11 @@ class Hindsight:
         steps = columns_of(batch)
         self._no_rows = {key: value[0, :0] for key, value in steps.items()}
         given_up = self._streams.switch(self, steps)
-        return self._as_batch(joined([*given_up, self.push(with_cuts(steps))], dim=0))
+        return self._as_batch(concatenated([*given_up, self.push(with_cuts(steps))], dim=0))
 
     def flush(self) -> TensorDictBase:
         """Relabel the unfinished episodes as if they were truncated now, and forget them."""
-        return self._as_batch(joined(self._streams.drain(self), dim=0))
+        return self._as_batch(concatenated(self._streams.drain(self), dim=0))
 
     def push(self, steps: Columns) -> Columns:
         """Do what a call does, on [env, time, ...] columns. Without copies, return no columns."""

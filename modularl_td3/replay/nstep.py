@@ -21,7 +21,7 @@ from modularl_td3.replay.steps import (
     nest,
     unnest,
 )
-from modularl_td3.replay.streams import Streams, joined, with_cuts
+from modularl_td3.replay.streams import Streams, concatenated, with_cuts
 
 Group = tuple[str, ...]  # the names between "next" and an entry: () or, say, ("agents",)
 
@@ -72,14 +72,16 @@ class NStep:
         steps = columns_of(batch)
         for key in (*(self._rewards(steps) or [REWARD]), *(_done_keys(steps).values() or [DONE])):
             entry(batch, key)
-        rows = joined([*self._streams.switch(self, steps), self.push(with_cuts(steps))], dim=1)
+        rows = concatenated(
+            [*self._streams.switch(self, steps), self.push(with_cuts(steps))], dim=1
+        )
         self._groups = Layout.of(batch).groups
         self._env_shape = tuple(batch.batch_size[:-1])
         return self._as_batch(rows, device=batch.device, names=batch.names)
 
     def flush(self) -> TensorDictBase:
         """Return the waiting steps as if every episode was truncated now, and forget them."""
-        rows = joined(self._streams.drain(self), dim=1)
+        rows = concatenated(self._streams.drain(self), dim=1)
         if not rows:
             return TensorDict(batch_size=[*self._env_shape, 0])
         return self._as_batch(rows, device=next(iter(rows.values())).device)

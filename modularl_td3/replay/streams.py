@@ -5,10 +5,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from modularl_td3.columns import Columns
+from modularl_td3.columns import TRAJ_IDS, Columns
 from modularl_td3.replay.steps import DONE, extent
 
-TRAJ_IDS = ("collector", "traj_ids")
 MOST_WAITING = 64  # beyond that many, the stream that has waited longest counts as cut off
 ENDED = -1
 
@@ -40,7 +39,7 @@ class Streams:
             return []
 
         fits = [_fit(one, ids[:, 0]) for one in (*(s["open"] for s in self._waiting), before)]
-        if fits[-1] == max(fits) > 0:
+        if max(fits) and fits[-1] == max(fits):  # the held steps fit best
             return []
         state, given_up = holder.held(), []
         self._waiting.append({"open": before, "held": state})
@@ -85,7 +84,7 @@ def with_cuts(steps: Columns) -> Columns:
     return steps
 
 
-def joined(parts: list[Columns], dim: int) -> Columns:
+def concatenated(parts: list[Columns], dim: int) -> Columns:
     parts = [part for part in parts if part]
     if len(parts) < 2:
         return parts[0] if parts else {}

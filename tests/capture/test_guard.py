@@ -7,8 +7,9 @@ import time
 import warnings
 from argparse import Namespace
 from collections import deque
+from contextlib import nullcontext
 from contextvars import ContextVar, copy_context
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cache, partial
 from types import SimpleNamespace
 
@@ -82,9 +83,10 @@ class Net(nn.Module):
         self.history, self.parts = [], nn.ModuleList([nn.Identity()])
         self.parts[0].gain, self.extra, self.options = (
             1.0,
-            Plain(gain_0=1.0),
+            Plain(gain_0=1.0, unread=np.zeros(10**6), rows=iter([])),
             {"a": Plain(gain=1.0)},
         )
+        self.scales, self.fields = {"a": 2.0}, Slotted(1.0)
         self.updates, self.logger = 0, logging.getLogger("net")
 
     def forward(self, x):
@@ -92,6 +94,7 @@ class Net(nn.Module):
         x = x * GAIN * SETTINGS.gain * Config.gain * cached().gain * LOCAL.gain * VARIABLE.get()
         x = x * by_name(self.extra, len(x) - 1) + self.offset
         x = x * self.options.get("a").gain
+        x = x * self.scales.get("a", 1) * asdict(self.fields)["gain"] * getattr(self, "gone", 1)
         for part in self.parts:
             x = x * part.gain
         y = self.layer(x.clone().requires_grad_()) * float(self.number) * torch.tensor(self.array)
@@ -121,6 +124,8 @@ MATTERS = {
     "list entry": lambda net: net.gains.__setitem__(0, 3.0),
     "longer list": lambda net: net.gains.append(3.0),
     "dict's value": lambda net: net.table["a"].update(b=3.0),
+    "dict's key": lambda net: net.scales.update(b=net.scales.pop("a")),
+    "field that is read by asdict": assign("fields.gain", 3.0),
     "function": assign("act", torch.tanh),
     "partial": assign("partial", partial(scaled, by=3.0)),
     "partial's keyword": lambda net: net.partial.keywords.update(by=3.0),
@@ -401,16 +406,45 @@ def test_an_audit_finds_what_the_guard_cannot_see(calls_before):
         torch.use_deterministic_algorithms(False)
 
 
-def test_a_change_among_unchecked_calls_is_named():
-    holder = SimpleNamespace(gain=1.0)
-    step = Captured(lambda x: x * holder.gain, name="step")
-    with (
-        pytest.raises(RunError, match=r"SimpleNamespace\.gain changed while the compiled step"),
-        step.repeating(undisturbed=False),
-    ):
-        for call in range(8):
-            holder.gain = 1.0 + (call > 5)
-            step(X)
+@pytest.mark.parametrize("when", [5, captured.PROBATION + 9])
+@pytest.mark.parametrize("key", ["gain", "unread"])
+def test_a_change_between_disturbed_calls_is_followed_or_named(key, when):
+    values, found = {"gain": 1.0, "unread": 1.0}, []
+    step = Captured(lambda: torch.tensor(values["gain"]), name="step")
+    is_missed = key == "gain" and when > captured.PROBATION
+    error = pytest.raises(RunError, match="values changed while the compiled step")
+    with error if is_missed else nullcontext(), step.repeating(undisturbed=False):
+        for call in range(when + 5):
+            values[key] = 1.0 + (call >= when)
+            found.append(step())
+    assert is_missed or found == [1] * when + [1 + (key == "gain")] * 5
+
+
+def test_a_value_that_changes_back_between_disturbed_calls_is_followed():
+    holder, found = SimpleNamespace(gain=1.0), []
+    step = Captured(lambda: torch.tensor(holder.gain), name="step")
+    gains = ([1.0] * 30 + [2.0] * 3) * 12
+    with step.repeating(undisturbed=False):
+        for holder.gain in gains:
+            found.append(step())
+    assert found == gains
+
+
+def new_global():
+    global COUNT
+    COUNT = globals().get("COUNT", 0) + 1
+
+
+@pytest.mark.parametrize("holder", [nn.Parameter(X), type("Kind", (), {}), lambda: None, None])
+def test_a_counter_that_the_first_call_creates_counts_every_call(holder):
+    def count():
+        holder.count = getattr(holder, "count", 0) + 1
+
+    step = Captured(count if holder is not None else new_global, name="step")
+    with pytest.warns(UserWarning, match="runs eagerly"):
+        for _ in range(6):
+            step()
+    assert (globals().pop("COUNT") if holder is None else holder.count) == 6
 
 
 def test_a_step_that_fails_when_traced_after_it_has_counted_stops():

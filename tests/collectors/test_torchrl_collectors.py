@@ -138,3 +138,12 @@ def test_torchrls_own_noise_keeps_its_state_in_the_device_collector(no_compiler)
         return collector.next()["action"]
 
     assert_close(actions(td3.DeviceCollector), actions(Collector))
+
+
+def test_new_weights_leave_the_device_collectors_count_alone():
+    policy = make_policy()
+    weights = {name: value.clone() for name, value in policy.state_dict().items()}
+    collector = td3.DeviceCollector(make_counting_env(), policy, frames_per_batch=9, compile=False)
+    collector.next()
+    collector.update_policy_weights_(weights)
+    assert policy[2].env_steps == 9

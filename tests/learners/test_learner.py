@@ -15,6 +15,7 @@ from torchrl.modules import MLP, Actor, ProbabilisticActor, TanhNormal, ValueOpe
 from modularl_td3 import InputError, PrioritizedSampler
 from modularl_td3.learners.learner import Learner
 from modularl_td3.objectives.phase import Phase
+from tests.learners.test_batches import GRUActor
 from tests.learners.test_td3 import is_compiled, make_buffer, update_alike
 from tests.objectives.parts import same_noise
 from tests.reference_td3 import HIGH, LOW, make_batch
@@ -261,3 +262,11 @@ def test_after_a_reset_an_optimiser_steps_as_a_new_one(kind, compile, no_compile
     assert point.y.item() - before < 0.24
     with pytest.raises(InputError, match="names the phase 'z'"):
         learner.reset_optimizers("z")
+
+
+def test_torchrls_loss_compiles_with_a_recurrent_layer(no_compiler):
+    actor = Actor(GRUActor())
+    learner = Learner(objectives.DDPGLoss(actor, critic(), delay_actor=True))
+    for _ in range(4):
+        learner.update(make_batch(4, 5))
+    assert is_compiled(learner)

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
-from modularl_td3 import Learner, Phase, RunError, TD3Learner, TD3Loss
+from modularl_td3 import Learner, Phase, TD3Learner, TD3Loss
 from tests.learners.test_td3 import is_compiled, make_buffer, make_learner
 from tests.objectives.parts import make_loss
 from tests.reference_td3 import Actor, Critic, make_batch, make_networks
@@ -130,7 +130,26 @@ def lazy_table(loss):
     return read, None
 
 
-COMPILING = [namespace, data_class, class_attribute, module_global, array, lazy_table]
+def growing_table(loss):
+    loss.size = 0
+
+    def read():
+        if loss.size < 7:
+            loss.size, loss.table = 7, torch.linspace(0.1, 0.9, 7).exp()
+        return loss.table.mean()
+
+    return read, None
+
+
+COMPILING = [
+    growing_table,
+    namespace,
+    data_class,
+    class_attribute,
+    module_global,
+    array,
+    lazy_table,
+]
 KINDS = [
     *(numpy_generator, python_generator, iterator, generator_function, moving_average, log),
     *(rare_counter, counter_that_starts_late, count_of_updates, growing_buffer, across_phases),
@@ -201,16 +220,18 @@ def test_any_mixture_gives_the_eager_results(kinds, rounds, change_before, by_up
     assert_as_eager(kinds, rounds=rounds, change_before=change_before, by_update=by_update)
 
 
-def test_a_rate_that_changes_the_loss_behind_a_learners_back_is_named():
-    loss = stateful_learner([namespace], compile=False).loss
+def test_a_rate_that_changes_the_loss_within_one_call_of_learn_is_followed():
+    def outcome(compile):
+        loss = stateful_learner([namespace], compile=False).loss
 
-    def rate(updates):
-        if updates == 10:
-            loss.changes[0]()
-        return 1e-3
+        def rate(updates):
+            if updates == 10:
+                loss.changes[0]()
+            return 1e-3
 
-    with pytest.raises(RunError, match=r"Namespace\.gain changed"):
-        TD3Learner(loss, lr=rate, batch_size=8).learn(make_buffer(), 14)
+        return TD3Learner(loss, lr=rate, batch_size=8, compile=compile).learn(make_buffer(), 14)
+
+    assert_close(outcome(True).to_dict(), outcome(False).to_dict())
 
 
 class Lookahead(torch.optim.SGD):

@@ -131,6 +131,6 @@ def test_schedulers_step_with_their_own_optimisers():
     learner = TD3Learner(loss, optimizers=optimizers, schedulers=schedulers, compile=False)
     learner.learn(make_buffer(), 4)
     assert [one.param_groups[0]["lr"] for one in optimizers] == [0.01 / 4, 0.01 / 16]
-    for option in {"lr": 0.1}, {"critic_weight_decay": 0.1}, {"betas": (0, 0)}:
+    for option in {"lr": 0.1}, {"critic_weight_decay": 0.1}, {"betas": (0, 0)}, {"actor_lr": 0}:
         with pytest.raises(InputError, match=r"leave \w+ out"):
             TD3Learner(loss, optimizers=optimizers, **option)

@@ -4,7 +4,9 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictSequential
 from torch import nn
 from torch.testing import assert_close
+from torchrl.envs import step_mdp
 
+from modularl_td3 import make_actor
 from modularl_td3.envs.make import make_env
 from modularl_td3.errors import InputError
 from modularl_td3.modules.architecture import Architecture
@@ -112,3 +114,27 @@ def test_learns_velocity_from_positions_in_a_hundred_updates():
         error.backward()
         optimizer.step()
     assert error < 0.02
+
+
+@pytest.mark.parametrize("loop", ["step by step", "in chunks"])
+def test_a_loop_that_does_not_hand_the_state_on_gets_the_same_windows(loop):
+    def parts():
+        torch.manual_seed(0)
+        env = make_env("PendulumNoVel-v1", seed=0)
+        shape = Architecture.from_env(env, history=3, hidden_sizes=(8,))
+        return env, TensorDictSequential(HistoryWindow(shape), make_actor(shape))
+
+    (env, policy), (other, twin), windows = parts(), parts(), []
+    step = env.reset()
+    for _ in range(3 if loop == "in chunks" else 6):
+        if loop == "in chunks":
+            chunk = env.rollout(2, policy, auto_reset=False, tensordict=step)
+            windows.append(chunk["history"])
+            step = chunk[..., -1]["next"].exclude("reward")
+        else:
+            stepped = policy[0].add_next(env.step(policy(step)))
+            windows.append(stepped["history"].unsqueeze(-3))
+            step = step_mdp(stepped)
+    whole = twin[0].add_next(other.rollout(6, twin))
+    assert_close(torch.cat(windows, dim=-3), whole["history"])
+    assert "_history" not in whole

@@ -70,9 +70,8 @@ def test_each_side_has_its_own_window():
 
 def test_sides_that_observe_the_same_share_a_window():
     architecture = continuous(**PRIVILEGED, critic_keys=["switch", "camera"], history=2)
-    assert (
-        HistoryWindow(architecture).out_keys == architecture.for_critic().input_keys == ["history"]
-    )
+    assert architecture.for_critic().input_keys == ["history"]
+    assert HistoryWindow(architecture).out_keys == ["history", "_history"]
 
 
 def test_a_value_network_is_a_critic_and_a_q_network_acts():

@@ -1,5 +1,7 @@
 import copy
+import gc
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -269,7 +271,7 @@ def test_both_sides_have_one_gradient_whatever_adds_to_it_or_clears_it():
     assert stack.grad.flatten().tolist() == [first.grad, second.grad] == [1, 2]
     stack.grad = None
     second.sum().backward()
-    assert stack.grad.flatten().tolist() == [first.grad, second.grad] == [0, 1]
+    assert (stack.grad.flatten().tolist(), first.grad, second.grad) == ([0, 1], None, 1)
 
 
 def test_the_list_of_critics_has_the_copies_too():
@@ -277,3 +279,58 @@ def test_the_list_of_critics_has_the_copies_too():
     loss, batch = TD3Loss(actor, critic, bounds=(LOW, HIGH), num_qvalue_nets=3), make_batch()
     assert loss.critics[0] is critic
     assert_close(values([one.module for one in loss.critics], batch), loss.q_values(batch))
+
+
+def freeze_for_a_pass(loss, rows):
+    rows.requires_grad_(False)
+    loss.actor_loss(make_batch())
+    rows.requires_grad_(True)
+
+
+@pytest.mark.parametrize("after_backward", [False, True])
+@pytest.mark.parametrize(
+    "between",
+    [freeze_for_a_pass, lambda loss, _: loss.cpu(), lambda l, _: l.load_state_dict(l.state_dict())],  # noqa: E741
+)
+def test_tying_again_neither_revives_a_cleared_gradient_nor_drops_one(between, after_backward):
+    critics = nn.ModuleList([Constant(1), Constant(1)])
+    loss = make_loss(list(critics), gamma=0)
+    for _ in range(3):
+        critics.zero_grad()
+        if not after_backward:
+            between(loss, critics)
+        loss.value_loss(outcomes([0], [True]))[0].backward()
+        if after_backward:
+            between(loss, critics)
+        assert [critic.value.grad for critic in critics] == [2, 2]
+
+
+def test_new_data_of_a_stack_or_a_layer_survives_passes_moves_and_copies():
+    critics = [Constant(1), Constant(1)]
+    loss, batch = make_loss(critics), make_batch(1)
+    nn.utils.vector_to_parameters(torch.tensor([3.0, 4]), loss.critic_parameters())
+    assert loss.q_values(batch).flatten().tolist() == [3, 4]
+    for number, change in enumerate([copy.deepcopy, TD3Loss.cpu]):
+        critics[1].value = nn.Parameter(torch.tensor([5.0 + number]))
+        assert change(loss).q_values(batch).flatten().tolist() == [3, 5 + number]
+
+
+@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize("rule", ["frozen", "hook"])
+def test_a_stack_that_is_asked_alone_follows_its_rows_rules(rule, count):
+    critics = [Constant(1) for _ in range(count)]
+    loss, batch, row = make_loss(critics, gamma=0), outcomes([0], [True]), critics[-1].value
+    row.requires_grad_(False) if rule == "frozen" else row.register_hook(torch.neg)
+    (stack,), expected = loss.critic_parameters(), [2] * (count - 1) + [-2 * (rule == "hook")]
+    assert torch.autograd.grad(loss.value_loss(batch)[0], stack)[0].flatten().tolist() == expected
+    loss.value_loss(batch)[0].backward()
+    assert stack.grad.flatten().tolist() == expected
+
+
+def test_a_discarded_loss_frees_its_critics():
+    loss = make_loss([Critic(), Critic()])
+    loss.value_loss(make_batch())[0].backward()
+    memory = weakref.ref(loss.critic_parameters()[0].untyped_storage())
+    del loss
+    gc.collect()
+    assert memory() is None

@@ -133,3 +133,16 @@ def test_it_compiles():
 def test_two_ways_of_choosing_must_agree():
     with pytest.raises(InputError, match="Leave separate_losses out"):
         build(inside, separate_losses=True, shared_learns_from="critics")
+
+
+def test_passes_that_are_called_one_by_one_share_the_encoder_until_it_changes():
+    loss, encoder, *_ = build(in_sequence)
+    calls, batch = [], make_batch()
+    encoder[2].register_forward_hook(lambda *_: calls.append(None))
+    loss.frozen_q_values(loss.act(batch))
+    loss.target_q_values(loss.smooth_action(loss.target_act(batch)))
+    assert len(calls) == 2
+    pair = loss.act(batch)
+    with torch.no_grad():
+        encoder[2].bias.add_(1)
+    assert_close(loss.frozen_q_values(pair), loss.frozen_q_values(pair.clone()))

@@ -14,7 +14,7 @@ from modularl_td3 import devices
 from modularl_td3.errors import InputError
 from modularl_td3.internals.pytorch import constant_when_compiled, forward_hooks, registries
 from modularl_td3.objectives.support.functional import Functional, evaluating
-from modularl_td3.objectives.support.gradients import for_a_pass, have_own_rules
+from modularl_td3.objectives.support.gradients import for_a_pass, has_hooks
 from modularl_td3.objectives.support.params import tensors_in, tensors_of
 from modularl_td3.objectives.support.recurrence import unrolling
 from modularl_td3.objectives.support.sharing import one_call, reusing, shared_layers
@@ -60,9 +60,8 @@ class Ensemble(ParameterViews):
         inputs: TensorDictBase,
         weights: Weights,
         key: NestedKey,
-        *,
-        first_only: bool = False,
-        randomness: str | None = None,
+        first_only: bool,
+        randomness: str | None,
     ) -> Tensor:
         """Return the networks' outputs, [networks, ...]. Without `randomness` they run in turn."""
         members = self.members()[: 1 if first_only else None]
@@ -92,7 +91,8 @@ class Ensemble(ParameterViews):
             return self._unless_vmap_fails(at_once, in_turn) if batches else in_turn()
 
     def _tensors(self, weights: Weights, *, as_rows: bool) -> dict[str, Any]:
-        tensors = tensors_in(self.params if weights.target is None else weights.target)
+        source = self.params if weights.target is None else weights.target
+        tensors: dict[str, Any] = tensors_in(source)
         if weights.use != "learns":
             copied = weights.use == "normalises"  # so that the stored statistics stay as they are
             kept = registries(self.params)[1]
@@ -103,13 +103,12 @@ class Ensemble(ParameterViews):
             others = set(tensors_in(weights.held_out).values())
             tensors = {name: t.detach() if t in others else t for name, t in tensors.items()}
         if self.stacked and torch.is_grad_enabled():
-            learning = self.rows()
-            names, rows = list(learning), list(learning.values())
-            if _have_own_rules(self):
-                found: list[Any] = [own if as_rows else torch.stack(own) for own in rows]
-            else:
-                found = for_a_pass([tensors[name] for name in names], rows, as_rows=as_rows)
-            tensors.update(zip(names, found, strict=True))
+            rows = self.rows()
+            if not torch.compiler.is_dynamo_compiling():
+                found = for_a_pass([tensors[k] for k in rows], list(rows.values()), as_rows=as_rows)
+                tensors.update(zip(rows, found, strict=True))
+            elif _have_own_rules(self):  # `torch.compile` takes one side, and `.grad` is shared
+                tensors.update({k: own if as_rows else torch.stack(own) for k, own in rows.items()})
         return tensors
 
     @contextmanager
@@ -118,13 +117,13 @@ class Ensemble(ParameterViews):
         resting = [] if weights.use == "learns" else layers
         if weights.use == "normalises":
             resting = [layer for layer in layers if not registries(layer)[1]]
-        learner = self if weights.use == "learns" else None
-        reuse = reusing(self.shared, target=weights.target is not None, learner=learner)
+        side = self if weights.use == "learns" else None
+        reuse = reusing(self.shared, target=weights.target is not None, side=side)
         with evaluating(resting), unrolling(layers), reuse:
             yield
 
     def _batches(self, members: list[Functional]) -> bool:
-        """Eager and compiled passes take the same way, so that they draw the same numbers."""
+        """Whether to use vmap. Our graphs choose as eager code does, to draw the same numbers."""
         if not (self.stacked and self._vmap_works) or len(members) == 1:
             return False
         if torch.compiler.is_dynamo_compiling():  # which cannot compare the networks' settings
@@ -152,9 +151,10 @@ class Ensemble(ParameterViews):
         return outputs
 
 
-@constant_when_compiled  # or it would see no hook
+@constant_when_compiled  # as traced code is told that no tensor has a hook
 def _have_own_rules(views: ParameterViews) -> bool:
-    return have_own_rules(row for rows in views.rows().values() for row in rows)
+    rows = (row for own in views.rows().values() for row in own)
+    return any(not row.requires_grad or has_hooks(row) for row in rows)
 
 
 def ensembles(actor: Any, critics: list[Any], *, copied: bool) -> tuple[Ensemble, Ensemble]:
@@ -165,7 +165,8 @@ def ensembles(actor: Any, critics: list[Any], *, copied: bool) -> tuple[Ensemble
     ]
     tensors = [tensor for own in owned for tensor in own.values()]
     unshared = set(tensors) - set(tensors_of(actor).values())
-    stacks = layouts.count(layouts[0]) == len(layouts) and 0 < len(unshared) == len(tensors)
+    alike = all(layout == layouts[0] for layout in layouts)
+    stacks = alike and bool(tensors) and len(unshared) == len(tensors)
     prefixes = None if stacks else [f"{index}." for index in range(len(critics))]
     shared = [] if stacks else shared_layers([actor, *critics])
     return (

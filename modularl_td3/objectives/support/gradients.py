@@ -4,7 +4,9 @@ An optimiser may hold either, and a term of a loss may be computed from either.
 """
 
 import threading
-from collections.abc import Iterable, Sequence
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import chain
 from operator import is_
 from typing import Any
@@ -18,44 +20,59 @@ from modularl_td3.internals.patching import replaced
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.wants_stacks = False
+        self.asks_for_both = False  # in `of_both_sides`
 
 
 _thread = _Thread()
 
 
 class SharedGradient:
-    """A hook that keeps each row's `.grad` a view of the stack's, before and after any backward."""
+    """Keeps each row's `.grad` a view of the stack's. It is a hook of all of them."""
 
     def __init__(self, stack: Tensor, rows: list[Tensor]) -> None:
+        if earlier := shared_gradient(stack):
+            earlier.share()
         self.stack, self.rows = stack, rows
         self._whole: Tensor | None = None
         self._parts: list[Tensor | None] = [None] * len(rows)
         for tensor in stack, *rows:
             for hooks in pytorch.gradient_hooks(tensor):
-                for key in [key for key, hook in hooks.items() if type(hook) is SharedGradient]:
+                for key in [key for key, hook in hooks.items() if _is_ours(hook)]:
                     del hooks[key]
             learns = tensor.requires_grad
             tensor.requires_grad_(True).register_hook(self)
-            tensor.register_post_accumulate_grad_hook(self)
+            # Weakly, because Python cannot free a cycle that goes through this kind of hook.
+            tensor.register_post_accumulate_grad_hook(partial(_after, weakref.ref(self)))
             tensor.requires_grad_(learns)
-        self._share()
+        self.share()
 
     def __call__(self, gradient: Tensor | None) -> None:
-        if gradient is not None and not _thread.wants_stacks:  # or nothing is added to `.grad`
-            self._share()
+        """Runs before a gradient is added, so that it is not added to one that was cleared."""
+        if gradient is not None and not _thread.asks_for_both:
+            self.share()
 
-    def _share(self) -> None:
-        """Whichever side has had its `.grad` cleared or replaced passes that on to the other."""
+    def share(self, *, stack_grew: bool = False) -> None:
+        """Pass on a `.grad` that was cleared or replaced. If both were, the stack's counts."""
         stack, parts = self.stack, [row.grad for row in self.rows]
-        if stack.grad is self._whole:
-            if all(map(is_, parts, self._parts)):
-                return
-            stack.grad = _joined(parts, stack)
+        if stack.grad is not self._whole or stack_grew:
+            reached = [row.requires_grad or row.grad is not None for row in self.rows]
+        elif all(map(is_, parts, self._parts)):
+            return
+        else:
+            stack.grad, reached = _joined(parts, stack), [part is not None for part in parts]
         whole = self._whole = stack.grad
         for index, row in enumerate(self.rows):
-            part = whole[index] if whole is not None and row.requires_grad else None
+            part = whole[index] if whole is not None and reached[index] else None
             row.grad = self._parts[index] = part
+
+
+def _after(reference: Callable[[], Any], tensor: Tensor) -> None:
+    link = reference()
+    link.share(stack_grew=tensor is link.stack and tensor.grad is not None)
+
+
+def _is_ours(hook: Any) -> bool:
+    return type(hook) is SharedGradient or getattr(hook, "func", None) is _after
 
 
 def shared_gradient(weight: Tensor) -> SharedGradient | None:
@@ -63,15 +80,15 @@ def shared_gradient(weight: Tensor) -> SharedGradient | None:
     return next((hook for hook in hooks if type(hook) is SharedGradient), None)
 
 
-def have_own_rules(rows: Iterable[Tensor]) -> bool:
-    """Whether one is frozen or has a user's hook, so that a pass must run on the rows."""
-    return any(not row.requires_grad or _count_hooks(row) > 2 for row in rows)
+def has_hooks(row: Tensor) -> bool:
+    """Whether a user has given it one, besides our two."""
+    return sum(map(len, pytorch.gradient_hooks(row))) > 2
 
 
 def for_a_pass(stacks: list[Tensor], rows: list[list[Tensor]], *, as_rows: bool) -> list[Any]:
-    """Return each stack, or a tuple of its rows, such that a gradient reaches both sides."""
-    if torch.compiler.is_dynamo_compiling() or not stacks:
-        return stacks
+    """Return each stack, or a tuple of its rows, such that either can be asked for a gradient."""
+    if not stacks:
+        return []
     found = _FanOut.apply(as_rows, len(stacks), *stacks, *chain(*rows))
     return _in_groups(found, len(stacks)) if as_rows else found
 
@@ -92,8 +109,8 @@ def gradients(loss: Tensor, weights: list[Tensor]) -> list[Tensor | None]:
 
 
 def of_both_sides(loss: Tensor, leaves: list[Tensor], **options: Any) -> Sequence[Any]:
-    """`torch.autograd.grad` for leaves that have a row's stack too. Saying so spares asking."""
-    with replaced(_thread, "wants_stacks", True):
+    """`torch.autograd.grad` for leaves that include each stack together with its rows."""
+    with replaced(_thread, "asks_for_both", True):  # finding that out would take `_FanOut` long
         return torch.autograd.grad(loss, leaves, allow_unused=True, **options)
 
 
@@ -105,29 +122,49 @@ def frozen_rows(weight: Tensor) -> list[Tensor]:
 
 
 class _FanOut(torch.autograd.Function):
-    """The gradient goes to the stack, or to the rows if a caller asks for theirs alone."""
+    """Gives a gradient to one side only, as the two share a `.grad`.
+
+    That is the stack, unless a row has a hook to run, or the caller asks for the other side alone.
+    """
 
     @staticmethod
     def forward(ctx: Any, as_rows: bool, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)  # an optimiser skips a weight that has no gradient
-        ctx.as_rows, ctx.stacks = as_rows, tensors[:count]
+        ctx.as_rows, ctx.count, ctx.tensors = as_rows, count, tensors
         # Detached and no views, or a layer could not write to its weight, as `max_norm` does.
-        given = chain(*map(Tensor.unbind, ctx.stacks)) if as_rows else ctx.stacks
+        given = chain(*map(Tensor.unbind, tensors[:count])) if as_rows else tensors[:count]
         return tuple(tensor.detach() for tensor in given)
 
     @staticmethod
     def backward(ctx: Any, *given: Any) -> tuple[Tensor | None, ...]:
-        to_stacks, to_rows = [], []
-        groups = _in_groups(given, len(ctx.stacks))
-        for stack, parts, (node, _) in zip(ctx.stacks, groups, ctx.next_functions, strict=False):
-            whole, rows = None, [None] * len(stack)
-            if _thread.wants_stacks or pytorch.gradient_is_wanted(node):
-                whole = _joined(parts, stack) if ctx.as_rows else parts[0]
-            elif ctx.as_rows or parts[0] is not None:
-                rows = parts if ctx.as_rows else parts[0].unbind()
+        def is_wanted(node: Any) -> bool:
+            return bool(node) and (_thread.asks_for_both or pytorch.gradient_is_wanted(node))
+
+        count, nodes, to_stacks, to_rows = ctx.count, [n for n, _ in ctx.next_functions], [], []
+        sides = (_in_groups(one, count) for one in (given, ctx.tensors[count:], nodes[count:]))
+        for stack, node, parts, rows, row_nodes in zip(ctx.tensors, nodes, *sides, strict=False):
+            hooked, whole = any(map(has_hooks, rows)), None if ctx.as_rows else parts[0]
+            if not ctx.as_rows:
+                parts = [None] * len(rows) if whole is None else whole.unbind()
+            if any(map(is_wanted, row_nodes)) if hooked else not is_wanted(node):
+                to_stacks.append(torch.zeros_like(stack) if has_hooks(stack) else None)
+                to_rows += parts
+                continue
+            if whole is None or hooked or not all(row_nodes):
+                whole = _joined(list(map(_as_it_would_get, rows, row_nodes, parts)), stack)
             to_stacks.append(whole)
-            to_rows += rows
+            to_rows += [None] * len(rows)
         return None, None, *to_stacks, *to_rows
+
+
+def _as_it_would_get(row: Tensor, node: Any, gradient: Tensor | None) -> Tensor | None:
+    """A frozen row has no node, and gets nothing. Another gets what its hooks make of it."""
+    if node is None or gradient is None:
+        return None
+    for hook in pytorch.gradient_hooks(row)[0].values():
+        if not _is_ours(hook) and (changed := hook(gradient)) is not None:
+            gradient = changed
+    return gradient
 
 
 def _in_groups(items: Sequence[Any], count: int) -> list[Any]:
@@ -138,9 +175,5 @@ def _in_groups(items: Sequence[Any], count: int) -> list[Any]:
 def _joined(parts: Sequence[Tensor | None], stack: Tensor) -> Tensor | None:
     if all(part is None for part in parts):
         return None
-    zeros = (stack.new_zeros(stack.shape[1:]) if part is None else part for part in parts)
-    return torch.stack([part.to(stack) for part in zeros])
-
-
-def _count_hooks(tensor: Tensor) -> int:
-    return sum(map(len, pytorch.gradient_hooks(tensor)))
+    filled = (stack.new_zeros(stack.shape[1:]) if part is None else part for part in parts)
+    return torch.stack([part.to(stack) for part in filled])

@@ -49,8 +49,8 @@ def _all_but(name: str, loss: Any, batch: TensorDictBase) -> Result:
     other = outputs.pop(name, None)
     terms = [term for key, term in outputs.items() if key.startswith("loss")]
     if totals := [term for term in terms if _contains(term, other)]:
-        terms = [totals[0] - other, *(t for t in terms if not _contains(t, other))]
-        terms = [term for term in terms if not _contains(totals[0], term)]
+        outside = [t for t in terms if not (_contains(t, other) or _contains(totals[0], t))]
+        terms = [totals[0] - other, *outside]
     return torch.stack(terms).sum(), call.metadata | outputs
 
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,14 +11,15 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from modularl_td3.internals.pytorch import overriding_call, times_changed
 
 
 class Result(NamedTuple):
-    origin: list[Any]  # the layer, its fellows, whether on target weights, and the inputs
-    changes: list[int]  # of each input, by then
-    learner: object  # the networks that its gradient serves, or None
+    origin: list[Any]  # the layer, the loss's list of shared ones, whether a target, the inputs
+    changes: list[int]  # in place, of each input and weight by then
+    side: object  # the networks that its gradient serves, or None
     outputs: list[Tensor]
 
 
@@ -38,6 +39,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+_left_for = WeakIdKeyDictionary()  # by a pair: the results that its next pass may use
 
 
 def in_a_call() -> bool:
@@ -53,6 +55,25 @@ def one_call() -> Iterator[Call]:
         yield call
     finally:
         _thread.call = outer
+
+
+@contextmanager
+def call_for(pair: TensorDictBase | None) -> Iterator[Callable[[TensorDictBase], TensorDictBase]]:
+    """`one_call`, where passes that are called one by one hand their results on with their pairs.
+
+    Yields a function that marks the pair which this pass returns.
+    """
+    is_alone = not (torch.compiler.is_dynamo_compiling() or in_a_call())
+
+    def marked(result: TensorDictBase) -> TensorDictBase:
+        if is_alone and call.results:
+            _left_for[result] = call.results, call.copies
+        return result
+
+    with one_call() as call:
+        if is_alone and pair is not None and pair in _left_for:
+            call.results, call.copies = _left_for.pop(pair)
+        yield marked
 
 
 def shared_layers(networks: Sequence[nn.Module]) -> list[nn.Module]:
@@ -71,18 +92,18 @@ def shared_layers(networks: Sequence[nn.Module]) -> list[nn.Module]:
 
 
 @contextmanager
-def reusing(layers: list[nn.Module], *, target: bool, learner: object) -> Iterator[None]:
+def reusing(layers: list[nn.Module], *, target: bool, side: object) -> Iterator[None]:
     """Serve one pass of the loss whose shared layers these are."""
     if not layers:
         yield
         return
-    weights = [layers, target]
-    with one_call() as call, overriding_call(layers, partial(_reuse, call, weights, learner)):
+    owner = [layers, target]
+    with one_call() as call, overriding_call(layers, partial(_reuse, call, owner, side)):
         yield
 
 
 def _reuse(
-    call: Call, weights: list, learner: object, layer: Any, run: Any, *args: Any, **kwargs: Any
+    call: Call, owner: list, side: object, layer: Any, run: Any, *args: Any, **kwargs: Any
 ) -> Any:
     on_tensordict = isinstance(layer, TensorDictModuleBase)
     if kwargs or (on_tensordict and not (len(args) == 1 and isinstance(args[0], TensorDictBase))):
@@ -96,13 +117,14 @@ def _reuse(
         t.requires_grad for t in (*tensors, *layer.parameters())
     )
     originals = [_original(call, tensor) for tensor in tensors]
-    origin, changes = [layer, *weights, *originals], [times_changed(t) for t in originals]
+    origin = [layer, *owner, *originals]
+    changes = [times_changed(tensor) for tensor in (*originals, *layer.parameters())]
     # Any result serves a pass that needs no gradient. Two losses never share one graph.
     known = [
         result.outputs
         for result in call.results
         if _identical(result.origin, origin) and result.changes == changes
-        if not learns or result.learner is (learner or call)
+        if not learns or result.side is (side or call)
     ]
     if not known:
         result = run(*args)
@@ -111,7 +133,7 @@ def _reuse(
             on_tensordict and result is not args[0]
         ):
             return result
-        call.results.append(Result(origin, changes, (learner or call) if learns else None, outputs))
+        call.results.append(Result(origin, changes, (side or call) if learns else None, outputs))
         known = [outputs]
 
     # Copies, since the next layer may work in place.

@@ -18,6 +18,8 @@ from modularl_td3.objectives.support.params import (
     tensors_of,
 )
 
+CHANGED = "A network was changed. Call loss.actor_parameters() and loss.critic_parameters() first."
+
 
 class ParameterViews:
     """Some networks, and the `params` that a loss keeps for them.
@@ -72,7 +74,7 @@ class ParameterViews:
         found = [member.tensors for member in members]
         same = all(map(_identical, found, self._tied)) and self._flags(found) == self._learning
         if torch.compiler.is_dynamo_compiling():
-            return members if same else torch.compiler.disable(self.follow)()
+            return members if same else torch.compiler.disable(self.follow, reason=CHANGED)()
         if same and self._places(found) == self._addresses:
             return members
         if self._adopt(found):
@@ -102,14 +104,14 @@ class ParameterViews:
         for index, name, new, old in changes:
             if _is_weight(new) and not self.stacked:
                 self.params.set(tuple((self._prefixes[index] + name).split(".")), new)
-            elif new.shape == old.shape and new.data_ptr() != old.data_ptr():
-                old.data.copy_(new.data)
+            elif new.shape == old.shape and new.data_ptr() != self._addresses[index].get(name):
+                old.data.copy_(new.data)  # if it has not moved, its stack has, and counts
         return True
 
     def _freeze_together(self, found: list[Tensors]) -> None:
-        """A stack takes its rows along, as a first critic does its copies. Else it follows them."""
-        *rows_before, stacks_before = self._learning
-        leaders = [(found[0], rows_before[0])] * self.copied + [(self._stacks, stacks_before)]
+        """Rows follow a stack that was frozen or thawed, and copies follow the first critic."""
+        leaders = [(found[0], self._learning[0])] if self.copied else []
+        leaders.append((self._stacks, self._learning[-1]))
         for tensors, before in leaders:
             for name, leader in tensors.items():
                 if leader.requires_grad != before.get(name, leader.requires_grad):
@@ -119,11 +121,13 @@ class ParameterViews:
             stack.requires_grad_(any(own[name].requires_grad for own in found))
 
     def _flags(self, owned: list[Tensors]) -> list[dict[str, bool]]:
-        return [{k: t.requires_grad for k, t in own.items()} for own in (*owned, self._stacks)]
+        """Only between stacks, rows and copies does freezing have to be passed on."""
+        tensors = (*owned, self._stacks) if self.stacked or self.copied else ({}, {})
+        return [{name: t.requires_grad for name, t in own.items()} for own in tensors]
 
-    def _places(self, owned: list[Tensors]) -> list[int]:
-        tensors = (*owned, self._stacks) if self.stacked else ()
-        return [tensor.data_ptr() for own in tensors for tensor in own.values()]
+    def _places(self, owned: list[Tensors]) -> list[dict[str, int]]:
+        tensors = (*owned, self._stacks) if self.stacked else [{}] * len(owned)
+        return [{name: t.data_ptr() for name, t in own.items()} for own in tensors]
 
     def _require_alike(self, name: str, index: int, new: Tensor | None, old: Tensor | None) -> None:
         now, then = (
