@@ -76,9 +76,9 @@ class EnvState(nn.Module):
         self.value, self.like = fn(self.value), fn(self.like)
         return super()._apply(fn, recurse)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy, as sending a tensor to another process puts it in memory that both share."""
-        return super().__getstate__() | {"value": self.value.clone()}
+        super().__setstate__(state | {"value": state["value"].clone()})
 
 
 def save_without_sharing(module: nn.Module, name: str) -> None:

@@ -10,6 +10,7 @@ from modularl_td3.cli.parser import parse
 from modularl_td3.storage.settings_file import read_settings
 from tests.recipes.runs import assert_same_run, python
 
+OLD_TORCH = "TorchRL support for torch<"  # its own warning
 TRAIN = (
     "train Pendulum-v1 --steps 1e2 --hidden-sizes 8 8 --warmup_steps 50 --updates-per-step 0.1 "
     "--no-compile --eval-episodes 2"
@@ -58,7 +59,7 @@ def test_env_kwargs_from_flags_join_those_of_a_file_and_the_preset_stays(command
 
 def test_a_normal_run_prints_only_its_own_lines(tmp_path):
     done = python("-m", "modularl_td3", *TRAIN.split(), "--out", tmp_path)
-    starts = [line.split()[0] for line in done.stderr.splitlines()]
+    starts = [line.split()[0] for line in done.stderr.splitlines() if OLD_TORCH not in line]
     assert list(dict.fromkeys(starts)) == ["Preset", "Training", "step", "The"], done.stderr
     assert (done.returncode, done.stdout) == (0, "")
 

@@ -45,7 +45,7 @@ def collected_steps():
 
     with (
         mock.patch.object(captured, "build_program", build_program),
-        mock.patch.object(devices, "is_accelerator", return_value=True),
+        mock.patch.object(devices, "is_accelerator", lambda device: True),
     ):
         yield steps
 

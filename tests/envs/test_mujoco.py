@@ -1,6 +1,7 @@
 """Resets, snapshots and fault reports of the MuJoCo Warp tasks."""
 
 import os
+import re
 import subprocess
 import sys
 from functools import partial
@@ -107,7 +108,8 @@ def test_a_new_process_starts_warp_in_silence(tmp_path):
     variables = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
     command = [sys.executable, "-c", script]
     process = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
-    assert (process.returncode, process.stdout, process.stderr) == (0, "", "")
+    said = re.sub(r".*TorchRL support for torch<.*\n.*\n", "", process.stderr)  # its own warning
+    assert (process.returncode, process.stdout, said) == (0, "", "")
     assert not list(tmp_path.iterdir())
 
 

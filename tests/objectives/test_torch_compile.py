@@ -55,6 +55,9 @@ CASES = [("plain", "value_loss"), ("plain", "actor_loss"), *((name, "forward") f
 
 @pytest.mark.parametrize(("name", "method"), CASES)
 def test_one_graph_gives_the_eager_losses_gradients_and_statistics(name, method):
+    if name.startswith("shared") and torch.__version__ < "2.14":
+        pytest.skip("PyTorch's compiler can delete a module's attribute from 2.14 on")
+
     def outcome(loss, compile):
         getattr(loss, "after_copying", id)(loss)
         function, results = getattr(loss, method), []

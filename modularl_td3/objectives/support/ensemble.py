@@ -107,9 +107,14 @@ class Ensemble(ParameterViews):
             if not torch.compiler.is_dynamo_compiling():
                 found = for_a_pass([tensors[k] for k in rows], list(rows.values()), as_rows=as_rows)
                 tensors.update(zip(rows, found, strict=True))
-            elif _have_own_rules(self):  # `torch.compile` takes one side, and `.grad` is shared
+            elif self._have_own_rules():  # `torch.compile` takes one side, and `.grad` is shared
                 tensors.update({k: own if as_rows else torch.stack(own) for k, own in rows.items()})
         return tensors
+
+    @constant_when_compiled  # as traced code is told that no tensor has a hook
+    def _have_own_rules(self) -> bool:
+        rows = (row for own in self.rows().values() for row in own)
+        return any(not row.requires_grad or has_hooks(row) for row in rows)
 
     @contextmanager
     def _running(self, members: list[Functional], weights: Weights) -> Iterator[None]:
@@ -149,12 +154,6 @@ class Ensemble(ParameterViews):
             stacklevel=2,
         )
         return outputs
-
-
-@constant_when_compiled  # as traced code is told that no tensor has a hook
-def _have_own_rules(views: ParameterViews) -> bool:
-    rows = (row for own in views.rows().values() for row in own)
-    return any(not row.requires_grad or has_hooks(row) for row in rows)
 
 
 def ensembles(actor: Any, critics: list[Any], *, copied: bool) -> tuple[Ensemble, Ensemble]:
