@@ -30,7 +30,7 @@ import pyarrow.csv
 import pyarrow.parquet
 from gymnasium.spaces import Box
 
-from modularl_td3.replay.logged.loading import load_transitions
+from modularl_td3.datasets.loading import load_transitions
 
 OBSERVED, ACTIONS, STEPS = 17, 6, 1000
 FORMATS = ("npz", "hdf5", "minari", "parquet", "csv")

@@ -24,9 +24,8 @@ from modularl_td3.learners.td3 import TD3Learner
 from modularl_td3.modules.architecture import Architecture, Entry
 from modularl_td3.modules.networks import make_actor, make_critic
 from modularl_td3.objectives.td3 import TD3Loss
-from modularl_td3.replay.memories import Memories
-from modularl_td3.replay.prioritized import PrioritizedSampler
-from modularl_td3.replay.schedule import UpdateSchedule
+from modularl_td3.replay.pipeline import Replay
+from modularl_td3.settings.replay import ReplaySettings
 
 OBSERVATIONS, ACTIONS = 17, 6
 FLOAT32_BYTES_PER_ROW = 4 * (2 * OBSERVATIONS + ACTIONS + 1)  # the flags count as overhead
@@ -61,20 +60,16 @@ def transitions(count: int) -> TensorDict:
 
 def full_buffer(rows: int, kind: str) -> TensorDictReplayBuffer:
     prioritised = kind == "prioritised"
-    memories = Memories(
-        transitions(1)[0, 0],
-        capacity=rows,
-        batch_size=BATCH_SIZE,
-        schedule=UpdateSchedule(1),
-        gamma=0.99,
-        sampler=PrioritizedSampler(rows, alpha=0.6, beta=0.4) if prioritised else None,
+    settings = ReplaySettings(
+        replay="prioritized" if prioritised else "uniform", priority_alpha=0.6
     )
-    while len(memories.main) < rows:
-        memories.store(transitions(CHUNK))
+    replay = Replay(settings, transitions(1)[0, 0], capacity=rows, batch_size=BATCH_SIZE)
+    while len(replay.main) < rows:
+        replay.store(transitions(CHUNK))
     if prioritised:
         for index in torch.arange(rows).split(CHUNK):
-            memories.main.update_priority(index, torch.randn(len(index)).exp())
-    return memories.main
+            replay.main.update_priority(index, torch.randn(len(index)).exp())
+    return replay.main
 
 
 def measure_size(report: Report, rows: int) -> dict[str, int]:

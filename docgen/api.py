@@ -56,6 +56,8 @@ def _package() -> Any:
 
 
 def _find(path: str) -> Any:
+    if path in modularl_td3.__all__:  # not the stub's, which lists every setting
+        path = f"{modularl_td3._HOMES[path].partition('.')[2]}.{path}"
     found = _package()[path]
     return found.final_target if found.is_alias else found
 

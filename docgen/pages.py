@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from docgen import api, commands, settings
+from docgen import api, commands, keywords, settings
 from docgen.public import TOPICS
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -23,4 +23,6 @@ def stale_pages(docs: Path = DOCS) -> dict[Path, str]:
         fresh = "\n\n".join([text.partition(MARKER)[0].rstrip(), MARKER, *blocks]) + "\n"
         if fresh != text:
             stale[docs / name] = fresh
+    if docs == DOCS and keywords.STUB.read_text(encoding="utf-8") != (fresh := keywords.stub()):
+        stale[keywords.STUB] = fresh
     return stale

@@ -1,8 +1,13 @@
 """The defaults of an update, which learners and recipes share. Importing this needs no PyTorch."""
 
+
+class Usual(int):
+    """A count that is only a default, and so gives way to one that is declared or given."""
+
+
 LR = 3e-4
 BETAS = (0.9, 0.999)
 EPSILON = 1e-8
 TAU = 0.005
-POLICY_DELAY = 2
+POLICY_DELAY = Usual(2)
 BATCH_SIZE = 256

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 import modularl_td3 as td3
 from modularl_td3.capture import Captured
 from modularl_td3.envs.make import CLASSIC_TASKS
-from modularl_td3.training.checkpoints import Checkpoints
+from modularl_td3.storage.checkpoints import Checkpoints
 from tests.recipes.runs import CASES
 
 pytestmark = [

@@ -9,7 +9,7 @@ from tensordict.nn import TensorDictModule
 from torch import nn
 
 import modularl_td3 as td3
-from examples import matd3, recurrent_td3, resets, tqc
+from examples import cost_limit, matd3, recurrent_td3, resets, tqc
 from examples.redq import REDQLoss
 from examples.smooth_actions import SmoothLoss
 from modularl_td3.storage.metrics_file import read_metrics
@@ -139,3 +139,11 @@ def test_a_variant_learns_pendulum(settings, tmp_path):
     assert (
         td3.train("Pendulum-v1", **settings, out=tmp_path, eval_every=0).evaluate(50).mean() > -250
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_the_cost_ends_at_its_limit(seed, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    print(f"cost_limit, seed {seed}: {(fuel := cost_limit.main(seed=seed)):.3f}")
+    assert fuel == pytest.approx(0.25, abs=0.05)  # without the limit it would be 1

@@ -1,5 +1,6 @@
 """The public names and the examples."""
 
+import re
 import runpy
 
 import pytest
@@ -52,3 +53,20 @@ def example(name):
 @pytest.mark.parametrize("name", ["custom_trainer", "collector_pipeline", "torchrl_trainer"])
 def test_an_example_trainer_learns_pendulum(name):
     assert example(name)() > -250
+
+
+PROGRAM = """
+import modularl_td3 as td3
+td3.train("Pendulum-v1", gamma=0.9, hidden_sizes=[64], recurrent="gru", my_own=1).evaluate(1)
+td3.train("Pendulum-v1", gamma="high")
+td3.resume("run", steps="many")
+td3.TD3Los
+td3.sweep("Pendulum-v1", seeds=[0], replay="prioritised")
+"""
+
+
+@pytest.mark.slow  # mypy reads all of PyTorch
+def test_a_type_checker_flags_wrong_names_and_values(tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    said = python("-m", "mypy", tmp_path / "program.py").stdout
+    assert re.findall(r"program.py:(\d): error", said) == ["4", "5", "6", "7"]

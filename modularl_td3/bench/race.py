@@ -1,19 +1,15 @@
 """Timing cases in turns. Each waits in its own process while another runs, and may fail alone."""
 
-import multiprocessing
-import os
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack, suppress
 from functools import partial
+from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, Self
-
-import psutil
 
 from modularl_td3.bench import workloads
 from modularl_td3.bench.cases import Case, Result, Results
 from modularl_td3.bench.harness import interleave
+from modularl_td3.children import Child
 from modularl_td3.errors import RunError
 
 # Imported once for all cases: our code, and what PyTorch imports at its first trace.
@@ -34,30 +30,36 @@ class Process:
     """Runs functions in a new process, which ends with the block, and its children with it."""
 
     def __init__(self, patience: float) -> None:
-        context: Any = multiprocessing.get_context("forkserver" if os.name == "posix" else "spawn")
-        context.set_forkserver_preload(PRELOADED)
-        self._executor, self._patience = ProcessPoolExecutor(1, context), patience
-        self._process = psutil.Process(self.call(os.getpid))
+        self._child, self._patience = Child(_serve, preloaded=PRELOADED), patience
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         try:
-            return self._executor.submit(function, *arguments).result(self._patience)
-        except TimeoutError:
-            raise RunError(f"The environment gave no answer in {self._patience} s.") from None
-        except BrokenProcessPool:
+            self._child.pipe.send((function, arguments))
+            if not self._child.pipe.poll(self._patience):
+                raise RunError(f"The environment gave no answer in {self._patience} s.")
+            result, error = self._child.pipe.recv()
+        except (EOFError, OSError):
             raise RunError("The environment's process died. Is memory short?") from None
+        if error is not None:
+            raise error
+        return result
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with suppress(psutil.NoSuchProcess):
-            family = [*self._process.children(recursive=True), self._process]
-            self._executor.shutdown(wait=False)
-            psutil.wait_procs([self._process], SECONDS_TO_END)
-            for process in family:
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
+        self._child.pipe.close()
+        self._child.end(SECONDS_TO_END)
+
+
+def _serve(pipe: Connection) -> None:
+    with suppress(EOFError, OSError):
+        while True:
+            function, arguments = pipe.recv()
+            try:
+                pipe.send((function(*arguments), None))
+            except Exception as error:
+                pipe.send((None, error))
 
 
 def race(cases: list[Case], recipe: str, pace: Pace) -> Results:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
-import psutil
 import torch
 from torchrl.envs import EnvBase, SerialEnv
 
@@ -17,7 +16,8 @@ from modularl_td3.envs.arguments import RegisteredTask
 from modularl_td3.envs.gym import registry
 from modularl_td3.envs.make import CLASSIC_TASKS, bind_env, call_env_function, close_any, make_env
 from modularl_td3.envs.simulators.adapter import SimulatorEnv
-from modularl_td3.launch.simulators import require_bounded_actions
+from modularl_td3.launch.task import require_bounded_actions
+from modularl_td3.memory import free_memory
 from modularl_td3.modules.architecture import Architecture
 
 MOST_PROCESSES = 64
@@ -109,7 +109,7 @@ def _excess(case: Case, found: Survey, quick: bool) -> str | None:
     limit, wrapping = SECONDS_TO_BUILD[quick], SECONDS_TO_WRAP * (case.contender == "serial")
     if (found.seconds + wrapping) * case.num_envs > limit and case.num_envs > 1:
         return f"so many single envs would take over {limit} s to build and to step ten times"
-    if found.bytes * case.num_envs > MEMORY_SHARE * psutil.virtual_memory().available:
+    if found.bytes * case.num_envs > MEMORY_SHARE * free_memory():
         return f"so many single envs would take over {MEMORY_SHARE:.0%} of the free memory"
     return None
 

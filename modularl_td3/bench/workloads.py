@@ -162,10 +162,12 @@ def _training(case: Case, recipe: str) -> Workload:
     assembly = _until_closed.enter_context(assembled(resolve(given | {"eval_every": 0})))
     frames = assembly.recipe.frames_per_batch
     assert frames is not None
-    steps = itertools.count(frames, frames)
+    steps, experience = itertools.count(0, frames), assembly.experience
+    assert experience is not None
 
     def advance() -> None:
-        assembly.algorithm.learn(assembly.collector.collect(frames), next(steps))
+        experience.collect(frames)
+        assembly.algorithm.learn(experience.take(), start := next(steps), start + frames)
 
     return Workload(advance, frames // case.num_envs)
 

@@ -11,8 +11,8 @@ from modularl_td3.errors import InputError
 from modularl_td3.launch.resolve import resolve
 from modularl_td3.launch.stored import saved_actor
 from modularl_td3.recipes.off_policy import OffPolicyRecipe
-from modularl_td3.recipes.run_settings import RunSettings
 from modularl_td3.settings.declaration import settings_of
+from modularl_td3.settings.run import RunSettings
 from modularl_td3.storage.folder import RunFolder
 from modularl_td3.storage.settings_file import read_settings
 

@@ -18,17 +18,21 @@ class Acting:
     """Hands on from step to step what the policy's modules keep in the TensorDict.
 
     That is each entry whose name starts with "_", as with our modules and TorchRL's noise. Those
-    are left out of the results, as TorchRL's collectors leave them out.
+    are left out of the results, as TorchRL's collectors leave them out. A recurrent state is
+    handed on too, from under "next", and starts each episode as zeros.
     """
 
     def __init__(self, policy: Policy, batch_size: torch.Size) -> None:
         self.policy, self._batch_size = policy, batch_size
         self.carried: Columns = {}  # changed in place
+        self.hidden_keys = hidden_keys(policy)
 
     def __call__(self, inputs: Columns) -> Columns:
         """Return the entries that the policy wrote."""
         # Copies both ways, as either side may overwrite what it handed over. Compiling drops them.
-        inputs = {key: value.clone() for key, value in (self.carried | inputs).items()}
+        known = {key: self.carried[key] for key in self.hidden_keys if key in self.carried}
+        inputs = self.carried | (known and restarted(known, inputs["is_init"])) | inputs
+        inputs = {key: value.clone() for key, value in inputs.items()}
         with (
             torch.no_grad(),
             set_exploration_type(ExplorationType.RANDOM),
@@ -36,13 +40,24 @@ class Acting:
             handing_on(),
         ):
             entries = flat(self.policy(TensorDict(inputs, batch_size=self._batch_size)))
-        for key in filter(is_carried, entries):
+        hidden = {key: entries[under_next(key)] for key in self.hidden_keys}
+        for key, value in ({k: entries[k] for k in entries if is_carried(k)} | hidden).items():
             if key in self.carried:
-                self.carried[key].copy_(entries[key])
+                self.carried[key].copy_(value)
             else:
-                self.carried[key] = entries[key].clone()
+                self.carried[key] = value.clone()
         written = [key for key, value in entries.items() if value is not inputs.get(key)]
-        return {key: entries[key].clone() for key in written if not is_carried(key)}
+        read = {key: inputs[key] if key in inputs else 0 * after for key, after in hidden.items()}
+        return read | {key: entries[key].clone() for key in written if not is_carried(key)}
+
+
+def restarted(state: Columns, is_init: torch.Tensor) -> Columns:
+    """Return a recurrent state with zeros in the rows whose episode starts."""
+    rows = is_init.squeeze(-1)
+    return {
+        key: value.masked_fill(rows[..., *[None] * (value.ndim - rows.ndim)], 0)
+        for key, value in state.items()
+    }
 
 
 def is_carried(key: Key) -> bool:

@@ -1,20 +1,21 @@
 """A collector whose steps are compiled and stay on the environment's device."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDict, TensorDictBase, unravel_key
 from torch import nn
 from torchrl.collectors import BaseCollector
 from torchrl.envs import EnvBase
 
 from modularl_td3 import checks
-from modularl_td3.collectors.acting import Policy
+from modularl_td3.collectors.acting import Policy, hidden_keys
 from modularl_td3.collectors.rollouts import make_rollout, number_new_episodes
+from modularl_td3.columns import flat
 from modularl_td3.envs.base import BatchedEnv
-from modularl_td3.envs.info import InfoMeans
+from modularl_td3.envs.info import InfoMeans, missing_info
 from modularl_td3.envs.tensor_env import TensorEnv
 from modularl_td3.envs.torchrl_envs import with_is_init
 from modularl_td3.errors import InputError
@@ -32,6 +33,7 @@ class DeviceCollector(BaseCollector):
             without gradients, in eval mode and with exploration on.
         frames_per_batch: Steps per batch, summed over environments.
         total_frames: Where iteration stops, rounded up to a step of every env. -1: never.
+        info_keys: Numbers of the env's info to put into the batches, as ("next", "info", key).
         compile: False runs plain eager PyTorch.
 
     >>> from tensordict.nn import TensorDictModule
@@ -52,6 +54,7 @@ class DeviceCollector(BaseCollector):
         *,
         frames_per_batch: int,
         total_frames: int = -1,
+        info_keys: Sequence[str] = (),
         compile: bool = True,
     ) -> None:
         super().__init__()
@@ -66,7 +69,8 @@ class DeviceCollector(BaseCollector):
             )
         if total_frames != -1:
             checks.count("total_frames", total_frames, least=1)
-        self.env = with_is_init(env) if "is_init" in getattr(policy, "in_keys", ()) else env
+        remembers = "is_init" in getattr(policy, "in_keys", ()) or hidden_keys(policy)
+        self.env = with_is_init(env) if remembers else env
         self.policy = policy
         self.num_envs = env.batch_size.numel()
         steps = self._steps_for(frames_per_batch, "frames_per_batch")
@@ -80,6 +84,7 @@ class DeviceCollector(BaseCollector):
         self.reset()
         means = getattr(self.env, "info_means", None)  # a TransformedEnv hands this on to its base
         self._info = means if isinstance(means, InfoMeans) else InfoMeans()
+        self._info_keys, self._has_info = tuple(info_keys), self._info is means
 
     @torch.no_grad()
     def collect(self, frames: int) -> TensorDictBase:
@@ -87,7 +92,12 @@ class DeviceCollector(BaseCollector):
         steps = self._steps_for(frames, "frames")
         if self.pre_collect_hook is not None:
             self.pre_collect_hook()
-        batch = self._rollout.run(steps)
+        with self._info.recording(self.num_envs if self._info_keys else 0) as recorded:
+            batch = self._rollout.run(steps)
+        for name in self._info_keys:
+            # Any other TorchRL env has its info among its entries.
+            found = recorded.column(name) if self._has_info else _entry(batch["next"], name)
+            batch["next", "info", name] = found.to(self._traj_ids.device).reshape(*batch.shape, 1)
         if isinstance(self.env, TensorEnv) and self._traj_ids.is_cpu:
             self.env.check_health()  # its compiled step can only take note of a fault
         self._frames += frames
@@ -201,3 +211,11 @@ class DeviceCollector(BaseCollector):
                 f"{self.num_envs} environments, which all step together."
             )
         return frames // self.num_envs
+
+
+def _entry(after: TensorDictBase, name: str) -> torch.Tensor:
+    path = tuple(name.split("/"))
+    value = after.get(("info", *path), after.get(path, None))
+    if not isinstance(value, torch.Tensor) or value.numel() != after.numel():
+        raise missing_info(name, ["/".join(unravel_key(("next", key))[1:]) for key in flat(after)])
+    return value.float()

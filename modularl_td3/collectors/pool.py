@@ -39,6 +39,7 @@ class WorkerPool(ABC):
         backend: As in `make_env`.
         seed: Every worker's env seeds and random numbers derive from it. None takes entropy.
         device: Where batches arrive.
+        info_keys: As in `DeviceCollector`.
         compile: False runs plain eager PyTorch in the workers.
     """
 
@@ -53,6 +54,7 @@ class WorkerPool(ABC):
         backend: str = "auto",
         seed: int | None = None,
         device: torch.device | str = "cpu",
+        info_keys: Sequence[str] = (),
         compile: bool = True,
     ) -> None:
         checks.count("workers", workers, least=1)
@@ -73,7 +75,7 @@ class WorkerPool(ABC):
         self._warned: set[str] = set()
         env_source = bind_env(env_source, None)
         spec = registry.find(env_source) if isinstance(env_source, str) else None
-        job = Job(env_source, spec, envs_per_worker, backend, policy, compile)
+        job = Job(env_source, spec, envs_per_worker, backend, policy, tuple(info_keys), compile)
         try:
             requests = [pack(("build", (job, seed))) for seed in self._worker_seeds()]
         except (pickle.PicklingError, TypeError) as error:

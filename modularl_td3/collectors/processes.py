@@ -12,10 +12,9 @@ import psutil
 import torch
 from torchrl.collectors import MultiSyncCollector
 
-from modularl_td3.collectors.children import fate, signals_held_back
+from modularl_td3.children import fate, signals_held_back, with_variables
 from modularl_td3.collectors.pool import WorkerPool
 from modularl_td3.collectors.serving import Worker
-from modularl_td3.collectors.variables import with_variables
 from modularl_td3.envs.make import make_env
 from modularl_td3.errors import InputError, RunError
 from modularl_td3.internals.multiprocessing import is_importing_main

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
 
-from modularl_td3.collectors.variables import with_variables
+from modularl_td3.children import with_variables
 from modularl_td3.errors import InputError, import_extra
 from modularl_td3.internals.ray import in_one_machine_mode, without_dashboard_process
 

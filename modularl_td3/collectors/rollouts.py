@@ -11,7 +11,7 @@ from torchrl.envs import EnvBase
 
 from modularl_td3 import devices
 from modularl_td3.capture import Captured
-from modularl_td3.collectors.acting import Acting, Policy, hidden_keys, is_carried, under_next
+from modularl_td3.collectors.acting import Acting, Policy, is_carried, under_next
 from modularl_td3.collectors.tape import Tape
 from modularl_td3.columns import TRAJ_IDS, Columns, flat
 from modularl_td3.envs.base import DONE_KEYS, BatchedEnv, Outcome, step_entries
@@ -46,12 +46,11 @@ class BatchedRollout(ABC):
     """Drives a `BatchedEnv` with bare tensors, and builds one TensorDict at the end."""
 
     inputs: Columns  # the observations and is_init that the policy sees next; changed in place
-    _captured: Captured  # takes the hidden state, and returns what the policy wrote
+    _captured: Captured  # returns what the policy wrote
 
     def __init__(self, env: BatchedEnv, policy: Policy, traj_ids: Tensor) -> None:
         self.env, self.traj_ids = env, traj_ids
-        self._acting, self._hidden_keys = Acting(policy, env.batch_size), hidden_keys(policy)
-        self._hidden: Columns = {}  # of a recurrent policy
+        self._acting = Acting(policy, env.batch_size)
         self._action_spec = env.full_action_spec["action"]
 
     def reset(self, mask: Tensor) -> None:
@@ -61,40 +60,26 @@ class BatchedRollout(ABC):
     def run(self, steps: int) -> TensorDict:
         with self._captured.repeating(undisturbed=self.env.traceable):
             entries, written = self._run(steps)
-        for key, last in written[-1].items():
-            # A recurrent policy's very first step has no hidden state to read.
-            entries[key] = torch.stack([row.get(key, 0 * last) for row in written], dim=1)
+        for key in written[-1]:
+            entries[key] = torch.stack([row[key] for row in written], dim=1)
         shape = torch.Size((self.env.num_envs, steps))
         return assemble(entries, shape, self.traj_ids.device)
 
     def save(self) -> dict[str, Any]:
-        return TensorDict(self.inputs | self._hidden | self._acting.carried).clone().to_dict()
+        return TensorDict(self.inputs | self._acting.carried).clone().to_dict()
 
     def load(self, saved: dict[str, Any]) -> None:
         entries = flat(TensorDict(saved).to(self.env.device).clone())
         self._set_inputs(entries)
-        self._hidden = {key: entries[key] for key in self._hidden_keys if key in entries}
-        self._acting.carried = {k: t for k, t in entries.items() if is_carried(k)}
+        hidden = self._acting.hidden_keys
+        self._acting.carried = {k: t for k, t in entries.items() if is_carried(k) or k in hidden}
 
     @abstractmethod
     def _run(self, steps: int) -> tuple[Columns, list[Columns]]:
         """Return the usual entries as [env, time], and what else the policy wrote at each step."""
 
-    def _call(self) -> Columns:
-        if not self._hidden_keys:
-            return self._captured()
-        # The first step runs eagerly: the hidden state has a shape only once it is written.
-        written = (self._captured if self._hidden else self._captured.step)(self._hidden)
-        self._hidden = {key: written[under_next(key)] for key in self._hidden_keys}
-        return written
-
-    def _decide(self, hidden: Columns | None = None) -> Columns:
-        is_init = self.inputs["is_init"]
-        hidden = {
-            key: value.masked_fill(is_init.reshape(-1, *[1] * (value.ndim - 1)), 0)
-            for key, value in (hidden or {}).items()
-        }
-        written = self._acting(self.inputs | hidden)
+    def _decide(self) -> Columns:
+        written = self._acting(self.inputs)
         action, spec = written.get("action"), self._action_spec
         if action is None or (action.shape, action.dtype) != (spec.shape, spec.dtype):
             found = {key: (list(value.shape), value.dtype) for key, value in written.items()}
@@ -102,7 +87,7 @@ class BatchedRollout(ABC):
                 f"the policy must write an 'action' of shape {list(spec.shape)} and dtype "
                 f"{spec.dtype}, but wrote {found}."
             )
-        return hidden | written
+        return written
 
     def _set_inputs(self, entries: Columns) -> None:
         for key, tensor in self.inputs.items():
@@ -129,7 +114,7 @@ class TapeRollout(BatchedRollout):
         self._tape = Tape({k: v for k, v in row.items() if k not in self._derived}, usual_steps)
 
     def _run(self, steps: int) -> tuple[Columns, list[Columns]]:
-        call = self._call if self.env.traceable else lambda: self._apply(self._call())
+        call = self._captured if self.env.traceable else lambda: self._apply(self._captured())
         entries, written = self._tape.new_batch(steps), []
         for start in range(0, steps, self._tape.length):
             count = min(self._tape.length, steps - start)
@@ -142,8 +127,8 @@ class TapeRollout(BatchedRollout):
                 entries[key] = torch.zeros_like(entries["is_init"])
         return entries, written
 
-    def _whole_step(self, *hidden: Columns) -> Columns:
-        return self._apply(self._decide(*hidden))
+    def _whole_step(self) -> Columns:
+        return self._apply(self._decide())
 
     def _apply(self, written: Columns) -> Columns:
         action = written.pop("action")
@@ -189,8 +174,8 @@ class StagedRollout(TapeRollout):
         self._after_restart()
         return written
 
-    def _act(self, *hidden: Columns) -> Columns:
-        written = self._decide(*hidden)
+    def _act(self) -> Columns:
+        written = self._decide()
         self.env.begin_step(self._action.copy_(written.pop("action")).clone())
         return written
 
@@ -226,7 +211,7 @@ class ArrayRollout(BatchedRollout):
         env, step_env, action, is_init = self.env, self.env.step_arrays, self._action, self._is_init
         arrays: dict[Any, np.ndarray] = {}
         before, after = (_tracks(live, steps, arrays) for live in (self._before, self._after))
-        call, written = self._call if self._hidden_keys else self._captured, []
+        call, written = self._captured, []
         for step in range(steps):
             written.append(call())
             for track, live in before:
@@ -243,8 +228,8 @@ class ArrayRollout(BatchedRollout):
         arrays |= {key: np.zeros(done.shape, np.bool_) for key in NEVER_SET}
         return {key: torch.from_numpy(array) for key, array in arrays.items()}, written
 
-    def _choose(self, *hidden: Columns) -> Columns:
-        written = self._decide(*hidden)
+    def _choose(self) -> Columns:
+        written = self._decide()
         self._chosen.copy_(written.pop("action"))  # a result would be a new tensor at every step
         return written
 
@@ -255,12 +240,6 @@ class TorchRLRollout:
     def __init__(self, env: EnvBase, policy: Policy, traj_ids: Tensor, compile: bool) -> None:
         self.env, self.traj_ids = env, traj_ids
         self._known = [*env.observation_keys, *env.state_keys, *env.done_keys]
-        for key in hidden_keys(policy):
-            if key not in self._known:
-                raise InputError(
-                    f"the policy carries {key!r} from step to step, but the env has no such entry. "
-                    "Append a torchrl.envs.TensorDictPrimer for it to the env."
-                )
         self._act = Captured(Acting(policy, env.batch_size), name="policy", enabled=compile)
         self._current: Any = None
 

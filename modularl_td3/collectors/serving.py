@@ -34,6 +34,7 @@ class Job(NamedTuple):
     num_envs: int
     backend: str
     policy: nn.Module
+    info_keys: tuple[str, ...]
     compile: bool
 
 
@@ -78,7 +79,11 @@ class Worker(BaseCollector):
         seed_everything(seed)
         env = make_env(job.env_source, num_envs=job.num_envs, backend=job.backend, seed=seed)
         self._collector = DeviceCollector(
-            env, job.policy, frames_per_batch=env.batch_size.numel(), compile=job.compile
+            env,
+            job.policy,
+            frames_per_batch=env.batch_size.numel(),
+            info_keys=job.info_keys,
+            compile=job.compile,
         )
         self._policy = job.policy
         return self.state_dict()

@@ -3,14 +3,19 @@
 A nested one is named "outer/inner". NaN stands for a value that a row does not report.
 """
 
+import copy
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from modularl_td3.errors import InputError
+from modularl_td3.suggestions import suggest
 
 FINAL_KEYS = ("final_obs", "final_observation")  # in the info of an env that resets within a step
 FINAL_INFO = "final_info"  # beside them: the step's info, whose place the reset's has taken
@@ -56,20 +61,60 @@ def success_in(scalars: Mapping[str, Any]) -> Any:
     return next((scalars[key] for key in SUCCESS_KEYS if key in scalars), math.nan)
 
 
+def missing_info(name: str, present: Iterable[str]) -> InputError:
+    names = list(present)
+    return InputError(
+        f"info_keys has {name!r}, but a step of the environment gave no such number, only {names}. "
+        f"Return it in every step's info. {suggest(name, names)}"
+    )
+
+
+class InfoRecord(list[Mapping[str, Any]]):
+    """The infos of consecutive steps: each of all rows, or of one row after the other."""
+
+    def __init__(self, rows: int) -> None:
+        self.rows = rows
+
+    def column(self, name: str) -> Tensor:
+        """Return [env, time]."""
+        for info in self:
+            if name not in info:
+                raise missing_info(name, info)
+        values = [info[name] for info in self]
+        is_tensor = isinstance(values[0], Tensor)
+        steps = torch.stack(values) if is_tensor else torch.from_numpy(np.array(values))
+        return steps.float().reshape(-1, self.rows).T
+
+
 class InfoMeans:
     """Adds step by step, so that no mean depends on where a batch ended or a run stopped."""
 
     def __init__(self) -> None:
         self._totals: Totals = {}
         self._on_device: dict[tuple, Tensor] = {}  # [2, names], until a row is logged
+        self._record: InfoRecord | None = None
+
+    @contextmanager
+    def recording(self, rows: int) -> Iterator[InfoRecord]:
+        """Also keep each step's info while the block runs, unless `rows` is 0."""
+        record = InfoRecord(rows)
+        self._record = record if rows else None
+        try:
+            yield record
+        finally:
+            self._record = None
 
     def add(self, scalars: Mapping[str, float]) -> None:
+        if self._record is not None:
+            self._record.append(scalars)
         for name, value in scalars.items():
             if math.isfinite(value):
                 self._add(name, value, 1)
 
     def add_columns(self, columns: Mapping[str, Any]) -> None:
         """Tensors are summed together, and where they are."""
+        if self._record is not None:  # a simulator writes each step into the same tensors
+            self._record.append(copy.deepcopy(columns))
         by_device: dict[torch.device, dict[str, Tensor]] = {}
         for name, column in columns.items():
             if isinstance(column, Tensor):

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -28,7 +29,7 @@ from modularl_td3.envs.gym.adapter import GymnasiumAdapter
 from modularl_td3.envs.gym.single import GymnasiumEnvs
 from modularl_td3.envs.gym.vector import adapt_vector_env
 from modularl_td3.envs.originals import LIMIT, ORIGINALS, differences
-from modularl_td3.envs.simulators.adapter import SimulatorEnv, adapt_simulator
+from modularl_td3.envs.simulators.adapter import InUse, SimulatorEnv, adapt_simulator
 from modularl_td3.envs.tensor_env import TensorEnv
 from modularl_td3.envs.torchrl_envs import adapt_torchrl_env
 from modularl_td3.errors import InputError
@@ -196,7 +197,31 @@ def _build(
             return _batched_task(task, num_envs, device)
         source, backend = partial(registry.build, task.spec, task.arguments), "auto"
 
-    build = partial(call_env_function, source, num_envs, device)
+    opened: list[Any] = []
+
+    def build() -> Any:
+        opened.append(call_env_function(source, num_envs, device))
+        return opened[-1]
+
+    try:
+        return _adapted(build, num_envs, backend, simulator_options, device, gymnasium_device)
+    except InUse:
+        raise
+    except BaseException:
+        for env in opened:
+            with suppress(Exception):  # the first fault is the one to show
+                close_any(env)
+        raise
+
+
+def _adapted(
+    build: Callable[[], Any],
+    num_envs: int,
+    backend: str,
+    simulator_options: Mapping[str, Any],
+    device: torch.device,
+    gymnasium_device: torch.device,
+) -> EnvBase:
     first = build()
     if not isinstance(first, EnvBase):
         simulator = adapt_simulator(first, device, **simulator_options)
@@ -208,14 +233,12 @@ def _build(
             "single_action_space whose reset returns tensors."
         )
     if backend == ("gymnasium" if isinstance(first, EnvBase) else "batched"):
-        close_any(first)
         raise InputError(
             f"backend is {backend!r}, but the env function returns a {type(first).__name__}, "
             "which is used as it is. Leave backend at 'auto'."
         )
     is_single = isinstance(first, gym.Env) or (isinstance(first, EnvBase) and not first.batch_size)
     if is_single and num_envs > MOST_SINGLE_ENVS:
-        close_any(first)
         raise InputError(
             f"num_envs is {num_envs:,}, but a process takes at most {MOST_SINGLE_ENVS:,} separate "
             "environments. Use fewer, or a task that steps a whole batch at once."

@@ -9,12 +9,11 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
-from modularl_td3.collectors.acting import hidden_keys
+from modularl_td3.collectors.acting import hidden_keys, in_eval_mode
 from modularl_td3.errors import InputError
-from modularl_td3.launch.resolve import Values
+from modularl_td3.launch.task import Task
 from modularl_td3.modules.architecture import Architecture
 from modularl_td3.modules.entries import dotted
-from modularl_td3.recipes.spaces import Spaces
 
 ROWS = 7  # unlike any likely width, so that a transposed shape shows
 
@@ -34,28 +33,23 @@ class Inspection:
     title: str
     writes: Sequence[str]
     architecture: Architecture
-    spaces: Spaces
-    options: Values  # that it was built with
+    task: Task
 
-    def run(self, network: Any, twin: Any) -> str:
-        """Check a network and another from the same function. Return all that tells it apart."""
+    def run(self, network: Any, twin: Any, outputs: int) -> None:
+        """Check a network and another from the same function. A critic has so many `outputs`."""
         self._check_kind(network, twin)
-        self._check_inputs(list(network.in_keys))
+        state = [*hidden_keys(network), "is_init"] if hidden_keys(network) else []
+        self._check_inputs([key for key in network.in_keys if key not in state])
         if missing := [key for key in self.writes if key not in network.out_keys]:
             raise InputError(
                 f"{self.title} writes {_listed(network.out_keys)}, but must write "
                 f"{_listed(missing)}. Change its out_keys."
             )
-        batch = made_up(self.spaces.transition().select(*network.in_keys), ROWS)
-        outputs = self._outputs(network, batch)
-        self._check_outputs(outputs)
-        self._check_rows_are_independent(network.eval(), batch)
-        shapes = {
-            name: value.shape
-            for name, value in network.state_dict().items()
-            if torch.is_tensor(value)
-        }
-        return repr([network.in_keys, shapes, [value.tolist() for value in outputs]])
+        example = self.task.transition(self.architecture).set("is_init", torch.ones(1).bool())
+        batch = made_up(example.select(*network.in_keys, strict=False), ROWS)
+        with in_eval_mode(network):
+            self._check_outputs(self._outputs(network, batch), outputs)
+            self._check_rows_are_independent(network, batch)
 
     def _check_kind(self, network: Any, twin: Any) -> None:
         if not isinstance(network, TensorDictModuleBase):
@@ -73,8 +67,6 @@ class Inspection:
                 f"{self.title} returns the same weights at every call, but a run needs separate "
                 "copies. Create every layer inside the function."
             )
-        if hidden_keys(network) or "is_init" in network.in_keys:
-            self._refuse_recurrence("is recurrent")
 
     def _check_inputs(self, read: list[NestedKey]) -> None:
         is_actor = self.role == "actor"
@@ -110,12 +102,12 @@ class Inspection:
             ) from error
         return [result[key] for key in self.writes]
 
-    def _check_outputs(self, outputs: list[Tensor]) -> None:
-        spec = self.spaces.action_spec
+    def _check_outputs(self, outputs: list[Tensor], values: int) -> None:
+        spec = self.task.action_spec
         shapes = {
             "action": spec.shape,
             "action_value": [self.architecture.num_actions],
-            "state_action_value": [self.options.get("outputs", 1)],
+            "state_action_value": [values],
             "state_value": [1],
         }
         for key, value in zip(self.writes, outputs, strict=True):
@@ -137,14 +129,10 @@ class Inspection:
         other[-1] = batch[-1]
         pairs = zip(self._outputs(network, batch), self._outputs(network, other), strict=True)
         if not all(one[-1].allclose(two[-1], atol=1e-6, equal_nan=True) for one, two in pairs):
-            self._refuse_recurrence("answers a row differently after other rows, as if recurrent")
-
-    def _refuse_recurrence(self, fault: str) -> None:
-        raise InputError(
-            f"{self.title} {fault}, but train keeps and samples single transitions. Set history "
-            "to give it a window of observations, or train on sequences as "
-            "examples/recurrent_td3.py does."
-        )
+            raise InputError(
+                f"{self.title} answers a row differently after other rows, as if recurrent. Keep "
+                "its state in the TensorDict, with TorchRL's GRUModule or LSTMModule."
+            )
 
 
 def _listed(keys: Sequence[NestedKey]) -> str:

@@ -22,7 +22,7 @@ def moved(saved: Values, device: torch.device | str | None) -> Values:
 
 def with_its_simulator(recipe: Recipe, state: dict[str, Any]) -> Recipe:
     """For a MuJoCo task, "auto" means Warp on CUDA and Gymnasium elsewhere. Their states differ."""
-    snapshot = state["collector"].get("env")
+    snapshot = state.get("collector", {}).get("env")  # an offline run has no collector
     has_both = (
         isinstance(recipe.env, str) and f"{recipe.env.removesuffix('-v5')}-v5" in mujoco.TASKS
     )

@@ -1,19 +1,18 @@
 """From the recipe's defaults, a preset, a file and flags to the settings of one run."""
 
-import math
 from collections import ChainMap
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
 from modularl_td3.console import console
+from modularl_td3.defaults import Usual
 from modularl_td3.errors import InputError
-from modularl_td3.launch.limits import require_within_limits
-from modularl_td3.launch.threads import useful_threads
+from modularl_td3.launch.unused import refuse_unused, split_into, unused_settings
 from modularl_td3.recipes.base import Recipe
 from modularl_td3.recipes.catalog import RECIPES, find_recipe
-from modularl_td3.recipes.logged_data import is_offline
+from modularl_td3.recipes.off_policy import OffPolicyRecipe
 from modularl_td3.settings.declaration import settings_of
 from modularl_td3.settings.import_names import import_named, short_name
 from modularl_td3.suggestions import suggest
@@ -21,6 +20,7 @@ from modularl_td3.suggestions import suggest
 Values = dict[str, Any]
 
 RAY_WORKERS = 2
+MOST_PRIORITIES = 2**27
 
 
 def resolve(*layers: Mapping[str, Any], resuming: bool = False) -> Recipe:
@@ -34,26 +34,32 @@ def resolve(*layers: Mapping[str, Any], resuming: bool = False) -> Recipe:
     preset = preset_of(kind, env, device) if has_preset else {}
     adopted: Values = {}
     if not resuming and (earlier := _last(given, "init_from", kind)):
-        from modularl_td3.launch.earlier import adopted_settings  # it needs torch
+        from modularl_td3.warm_start.pretrained import Pretrained  # which imports torch
 
-        adopted = adopted_settings(earlier, kind, ChainMap(*reversed(given)))
+        brought = Pretrained.read(earlier, with_critics=False)
+        adopted = kind.warm_preset | brought.adopted_settings(ChainMap(*reversed(given)))
+        adopted = {key: value for key, value in adopted.items() if key in settings_of(kind)}
 
-    values = defaults_of(kind)
+    values = defaults = defaults_of(kind)
     origins: dict[str, int] = {}  # 0 for the preset, and from 1 for the user's layers
     for rank, layer in enumerate([_checked(preset | adopted, name, kind), *given]):
         # Or a rate for one side, from further down, would outlast a new rate for both.
-        layer = dict.fromkeys(side for key in layer for side in _splits(kind, key)) | layer
-        for key, value in layer.items():
-            are_tables = isinstance(value, dict) and isinstance(values[key], dict)
-            values[key] = values[key] | value if are_tables else value
+        layer = dict.fromkeys(side for key in layer for side in split_into(kind, key)) | layer
+        values = values | {key: _laid_over(values[key], value) for key, value in layer.items()}
         origins |= dict.fromkeys(layer, rank)
-    recipe = replace(kind(**values), recipe=name)
-    recipe = _with_a_source_of_data(recipe, origins)
-    _refuse_ignored(recipe, origins)
-    fixed = {key: about.value for key, about in recipe.unused().items() if about.value is not None}
-    recipe = replace(recipe, **fixed)
-    require_within_limits(recipe)
-    recipe = _with_envs(recipe, origins)
+    if resuming:  # its file spells out the defaults too
+        usual = {key: one for key, one in defaults.items() if isinstance(one, Usual)}
+        values |= {key: one for key, one in usual.items() if one == values[key]}
+    values["recipe"] = name
+    recipe = _with_envs(_with_a_source_of_data(kind(**values), origins), origins)
+    refuse_unused(recipe, unused := unused_settings(recipe), origins)
+    recipe = replace(recipe, **{k: why.value for k, why in unused.items() if why.value is not None})
+    rows = isinstance(recipe, OffPolicyRecipe) and recipe.replay != "uniform" and recipe.buffer_size
+    if rows and rows > MOST_PRIORITIES:
+        raise InputError(
+            f"With priorities, buffer_size is {rows:,}, but may be at most {MOST_PRIORITIES:,}. "
+            "Lower it."
+        )
 
     used = [key for key in applied(recipe) if origins.get(key) == 0 and key not in adopted]
     if used and not recipe.quiet:
@@ -74,32 +80,19 @@ def preset_of(kind: type[Recipe], env: object, device: str) -> Values:
     preset = kind.preset_for(env if isinstance(env, str) else None, device)
     changed = {name for heir in heirs for name in vars(heir)}
     # Named again, or the preset's rate for both sides would reset them.
-    sides = {side for name in preset for side in _splits(kind, name)} & changed
+    sides = {side for name in preset for side in split_into(kind, name)} & changed
     preset = {name: value for name, value in preset.items() if name not in changed}
     return preset | {side: settings_of(kind)[side].default for side in sorted(sides)}
-
-
-def complete(recipe: Recipe, *, num_envs: int, threads: int) -> Recipe:
-    """Fill in what depends on the environments that were built, and on this machine."""
-    derived = recipe.derived(num_envs) | {"threads": min(threads, useful_threads(recipe))}
-    values: Values = {key: value for key, value in derived.items() if getattr(recipe, key) is None}
-    frames = recipe.frames_per_batch or values["frames_per_batch"]
-    values["frames_per_batch"] = num_envs * math.ceil(frames / num_envs)
-    if recipe.frames_per_batch not in (None, values["frames_per_batch"]):
-        console.print(
-            f"frames_per_batch rises from {frames:,} to {values['frames_per_batch']:,}, "
-            f"because the {num_envs:,} environments step together."
-        )
-    return replace(recipe, num_envs=num_envs, **values)
 
 
 def applied(recipe: Recipe) -> Values:
     """Return the settings that have a value and an effect. A recipe implies its own parts."""
     implied = parts_of(recipe).keys() - given_parts(recipe).keys()
+    unused = unused_settings(recipe)
     return {
         name: value
         for name, value in vars(recipe).items()
-        if value is not None and name not in implied and _unmet(recipe, name) is None
+        if value is not None and name not in implied and name not in unused
     }
 
 
@@ -120,9 +113,15 @@ def given_parts(recipe: Recipe) -> Values:
     return {name: part for name, part in parts_of(recipe).items() if not is_own(name, part)}
 
 
-def with_parts_imported(recipe: Recipe) -> Recipe:
-    named = {name: part for name, part in parts_of(recipe).items() if isinstance(part, str)}
-    return replace(recipe, **{name: import_named(name, part) for name, part in named.items()})
+def with_parts(recipe: Recipe, wrap: Callable[[str, Any], Any] = lambda _, part: part) -> Recipe:
+    """Return the recipe with each of its parts imported, and passed through `wrap`."""
+    parts = parts_of(recipe).items()
+    imported = {k: import_named(k, part) if isinstance(part, str) else part for k, part in parts}
+    return replace(recipe, **{name: wrap(name, part) for name, part in imported.items()})
+
+
+def is_offline(recipe: Recipe) -> bool:
+    return isinstance(recipe, OffPolicyRecipe) and recipe.offline
 
 
 def without(values: Values, names: Container[str]) -> Values:
@@ -156,8 +155,8 @@ def _checked(layer: Mapping[str, Any], recipe: str, kind: type[Recipe]) -> Value
 
 def _place_for(name: str, layer: Mapping[str, Any]) -> str:
     """An unknown name may be an argument of something else that the user gave."""
-    if layer.get("dataset"):
-        from modularl_td3.replay.logged.loading import OPTIONS  # which imports torch
+    if "dataset" in layer:
+        from modularl_td3.datasets.loading import OPTIONS  # which imports torch
 
         if name == "columns":
             return "Give the data set's columns as dataset_columns."
@@ -171,63 +170,32 @@ def _place_for(name: str, layer: Mapping[str, Any]) -> str:
     return ""
 
 
-def _splits(kind: type[Recipe], name: str) -> list[str]:
-    return [other for other, known in settings_of(kind).items() if known.rule.splits == name]
-
-
-def _unmet(recipe: Recipe, name: str) -> tuple[str, str] | None:
-    """Return the setting that switches this one off, and the way to switch it on."""
-    if unused := recipe.unused().get(name):
-        return unused.switch, unused.on
-    sides = _splits(type(recipe), name)
-    if sides and all(getattr(recipe, side) is not None for side in sides):
-        return sides[0], "left out"
-    known = settings_of(type(recipe))
-    needs = known[name].rule.needs
-    if not needs:
-        return None
-    switch, *values = needs
-    value = getattr(recipe, switch)
-    if value not in values if values else not value:
-        on = " or ".join(values) or {bool: "true", str: "given"}.get(known[switch].kind, "above 0")
-        return _unmet(recipe, switch) or (switch, on)
-    return _unmet(recipe, switch)
-
-
-def _refuse_ignored(recipe: Recipe, origins: dict[str, int]) -> None:
-    """A later layer may switch off what an earlier one set up. Nothing else may go unused."""
-    unused = recipe.unused()
-    for name, rank in origins.items():
-        if name in unused and unused[name].value == getattr(recipe, name):
-            continue
-        if rank and (unmet := _unmet(recipe, name)) and origins.get(unmet[0], 0) <= rank:
-            raise InputError(
-                f"{name} has no effect unless {unmet[0]} is {unmet[1]}. "
-                f"Change {unmet[0]}, or leave {name} out."
-            )
+def _laid_over(below: Any, value: Any) -> Any:
+    return below | value if isinstance(value, dict) and isinstance(below, dict) else value
 
 
 def _with_a_source_of_data(recipe: Recipe, origins: dict[str, int]) -> Recipe:
     """Without an environment, a run that has a data set is offline."""
-    has_dataset = vars(recipe).get("dataset")
-    if is_offline(recipe) and not has_dataset:
-        raise InputError(
-            f"{recipe.recipe} is to train offline, but no dataset is given. Name one, or set "
-            "offline to false."
-        )
-    if recipe.env is not None or is_offline(recipe):
-        return recipe
-    if not has_dataset or origins.get("offline"):
+    if isinstance(recipe, OffPolicyRecipe):
+        if recipe.offline and recipe.dataset is None:
+            raise InputError(
+                f"{recipe.recipe} is to train offline, but no dataset is given. Name one, or set "
+                "offline to false."
+            )
+        may_be_offline = recipe.offline or not origins.get("offline")
+        if recipe.env is None and recipe.dataset is not None and may_be_offline:
+            return replace(recipe, offline=True)
+    if recipe.env is None:
         raise InputError("No environment is given. Name one, such as Pendulum-v1.")
-    return replace(recipe, offline=True)  # type: ignore[call-arg]
+    return recipe
 
 
 def _with_envs(recipe: Recipe, origins: dict[str, int]) -> Recipe:
+    if is_offline(recipe):
+        return recipe
     workers = recipe.workers
     if workers is None:
         workers = RAY_WORKERS if recipe.ray_address else 0
-    if recipe.ray_address and not workers:
-        raise InputError("ray_address has no effect with 0 workers. Set workers to 1 or more.")
     processes = max(workers, 1)
     num_envs = recipe.num_envs or processes
     if num_envs % processes and origins.get("num_envs"):

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 
 from modularl_td3.collectors.processes import exit_if_imported_by_worker
 from modularl_td3.console import console, muted
+from modularl_td3.datasets.tensors import load_tensors
 from modularl_td3.envs.make import EnvSource
 from modularl_td3.errors import InputError
 from modularl_td3.launch.assembly import Assembly, assembled
@@ -18,14 +18,15 @@ from modularl_td3.launch.moving import moved, with_its_simulator
 from modularl_td3.launch.resolve import Values, resolve, without
 from modularl_td3.launch.stored import portable, require_same, require_standing_in, saved_settings
 from modularl_td3.recipes.base import Recipe
+from modularl_td3.recipes.off_policy import OffPolicyRecipe
 from modularl_td3.storage.atomic import atomic_write
+from modularl_td3.storage.checkpoints import Checkpoints
 from modularl_td3.storage.folder import RunFolder, default_path
 from modularl_td3.storage.metrics_file import read_metrics
 from modularl_td3.storage.settings_file import read_settings, write_settings
 from modularl_td3.training.algorithms import Algorithm
-from modularl_td3.training.checkpoints import Checkpoints
 from modularl_td3.training.loggers import check_logger, logging_to
-from modularl_td3.training.loop import Cadence, Callback, Loop, read_state
+from modularl_td3.training.loop import Callback, Loop
 from modularl_td3.training.records import Records
 from modularl_td3.training.run import Run
 
@@ -46,7 +47,7 @@ def train(
     critic: Part | None = None,
     loss: Part | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
-    dataset: str | Path | None = None,
+    dataset: Any = None,
     init_from: str | Path | None = None,
     **settings: Any,
 ) -> Run:
@@ -116,7 +117,7 @@ def resume(
         check_logger(recipe.logger)
         checkpoints = Checkpoints(folder.checkpoints)
         is_unborn = checkpoint is None and not checkpoints.steps() and not _has_metrics(folder)
-        state = None if is_unborn else read_state(checkpoints, checkpoint)
+        state = None if is_unborn else checkpoints.load_loop(checkpoint)
         if state is not None:
             then, now = without(state["settings"], objects), without(saved, objects)
             require_same(then, now, recipe, folder)
@@ -128,10 +129,8 @@ def resume(
             recipe = with_its_simulator(recipe, state)
             if recipe.steps > state["settings"]["steps"]:
                 state["latest_return"] = None  # or stop_at_return would end it at once
-        with assembled(recipe, saved=state and state["algorithm"]) as assembly:
-            if state is None:  # it was killed before its first checkpoint
-                recipe.fill_replay(assembly.algorithm, assembly.spaces)
-            elif state["step"] != checkpoints.steps()[-1]:
+        with assembled(recipe, state and state["algorithm"]) as assembly:
+            if state is not None and state["step"] != checkpoints.steps()[-1]:
                 checkpoints.save(state, state["step"])  # the later one is about to lose its metrics
             write_settings(folder.settings, portable(saved) | {"steps": recipe.steps})
             # Handed over, so that the replay rows in it are freed once they are copied.
@@ -143,16 +142,15 @@ def start(recipe: Recipe, out: str | Path | None, callback: Callback | None = No
     """Whatever can be refused is refused before the folder is made."""
     exit_if_imported_by_worker()
     check_logger(recipe.logger)
-    with muted(recipe.quiet), assembled(recipe, trial=True) as assembly:
-        transitions = recipe.fill_replay(assembly.algorithm, assembly.spaces)
+    with muted(recipe.quiet), assembled(recipe) as assembly:
         saved = saved_settings(assembly.recipe)
         task = saved.get("env") or Path(saved["dataset"]).name
         path = out or default_path(task, recipe.recipe, recipe.seed)
         with RunFolder.create(path) as folder:
             write_settings(folder.settings, saved)
-            if transitions is not None:
+            if isinstance(recipe, OffPolicyRecipe) and recipe.prefill is not None:
                 with atomic_write(folder.prefill) as file:
-                    torch.save(transitions.clone().to_dict(), file)
+                    torch.save(load_tensors(recipe.prefill).clone().to_dict(), file)
             console.print(f"Training {recipe.recipe} on {task}, into {folder.path}")
             return _run(assembly, folder, saved, callback, [])
 
@@ -161,24 +159,32 @@ def _run(
     assembly: Assembly, folder: RunFolder, saved: Values, callback: Callback | None, states: list
 ) -> Run:
     recipe, algorithm = assembly.recipe, assembly.algorithm
-    if reason := recipe.why_idle():
+    if reason := _why_idle(recipe):
         warnings.warn(f"Nothing will be learned: {reason}.", stacklevel=1)
     run = Run(
         folder.path,
         algorithm,
-        assembly.env_source,
+        assembly.task.source,
         seed=recipe.seed,
-        device=assembly.spaces.device,
+        device=assembly.task.device,
         envs_at_once=max(recipe.num_envs or 1, recipe.eval_episodes if recipe.eval_every else 1),
     )
-    cadence = Cadence(**{field.name: getattr(recipe, field.name) for field in fields(Cadence)})
     with logging_to(recipe.logger, folder) as logger:
         records = Records(folder, algorithm, logger, partial(_review, recipe, algorithm))
-        loop = Loop(run, algorithm, assembly.collector, cadence, saved, records)
+        loop = Loop(run, algorithm, assembly.experience, recipe, saved, records)
         if states:
             loop.load_state_dict(states.pop())
         loop.train(callback)
     return run
+
+
+def _why_idle(recipe: Recipe) -> str | None:
+    if not isinstance(recipe, OffPolicyRecipe):
+        return "steps is below batch_size" if recipe.steps < recipe.batch_size else None
+    if (recipe.warmup_steps or 0) >= recipe.steps:
+        return f"warmup_steps is {recipe.warmup_steps:,}, and steps only {recipe.steps:,}"
+    further = recipe.recent_updates_per_step + recipe.success_updates_per_step
+    return None if recipe.updates_per_step or further else "updates_per_step is 0"
 
 
 def _review(recipe: Recipe, algorithm: Algorithm, row: dict[str, float]) -> str | None:

@@ -5,10 +5,11 @@ from datetime import date, datetime, time
 from pathlib import Path
 from typing import Any
 
+from modularl_td3.defaults import Usual
 from modularl_td3.errors import InputError
-from modularl_td3.launch.resolve import Values, applied, defaults_of
+from modularl_td3.launch.resolve import Values, applied, defaults_of, given_parts
 from modularl_td3.recipes.base import Recipe
-from modularl_td3.recipes.catalog import find_recipe
+from modularl_td3.recipes.catalog import RECIPES, find_recipe
 from modularl_td3.settings.declaration import settings_of
 from modularl_td3.settings.import_names import import_named, is_literal, name_of, short_name
 from modularl_td3.storage.folder import RunFolder
@@ -27,6 +28,7 @@ PATHS = ("dataset", "init_from")  # unlike prefill, which is copied into the fol
 def saved_settings(recipe: Recipe) -> Values:
     """Every value is spelt out, so that later changes of a preset cannot alter the run."""
     known = settings_of(type(recipe))
+    is_users = recipe.recipe not in RECIPES or given_parts(recipe)
     saved: Values = {}
     for name, value in applied(recipe).items():
         if name == "quiet":  # it belongs to the call, not to the run
@@ -35,8 +37,12 @@ def saved_settings(recipe: Recipe) -> Values:
             saved[name] = short_name(value)
         elif known[name].kind is dict:
             saved |= {name: _storable_table(value)} if value else {}
+        elif name == "dataset" and not isinstance(value, str):
+            saved[name] = f"<{type(value).__name__}>"
         elif name in PATHS and (path := Path(value).expanduser()).exists():
             saved[name] = str(path.absolute())  # or else it is a Minari data set's id
+        elif isinstance(value, Usual) and is_users:
+            continue  # a loss may declare its own
         elif name != "logger" or isinstance(value, str):
             saved[name] = name_of(value) if callable(value) else value
     return portable(saved) | {"preset": False}

@@ -6,8 +6,9 @@ from typing import Any, TypeAlias, TypeVar
 
 from torch import nn
 
+from modularl_td3.defaults import Usual
 from modularl_td3.errors import InputError
-from modularl_td3.objectives.phase import DeclaresPhases, Phase, Usual
+from modularl_td3.objectives.phase import DeclaresPhases, Phase
 from modularl_td3.suggestions import suggest
 
 T = TypeVar("T")
@@ -53,6 +54,8 @@ def with_options(phases: list[Phase], **options: PerPhase[Any]) -> list[Phase]:
             fitting = [name for name in fitting if result[name].optimizer is None] or fitting
         for name, value in by_phase(option, given, fitting).items():
             declared = getattr(result[name], option)
+            if isinstance(value, Usual):
+                continue
             if not (declared is None or isinstance(declared, Usual) or declared == value):
                 raise InputError(
                     f"The loss declares {option}={declared!r} for its {name} phase, but the "

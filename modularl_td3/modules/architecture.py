@@ -15,16 +15,15 @@ from modularl_td3 import checks
 from modularl_td3.errors import InputError
 from modularl_td3.modules.bounds import ActionBounds
 from modularl_td3.modules.entries import Entry, choose, dotted, joined, size_of
-from modularl_td3.modules.images import is_image
-from modularl_td3.suggestions import suggest
+from modularl_td3.modules.images import SMALLEST_IMAGE, is_image
+from modularl_td3.settings.declaration import settings_of
+from modularl_td3.settings.network import NetworkSettings
 
 BOOKKEEPING = frozenset({"is_init", "step_count", "traj_count", "episode_reward"})
-# Functions of torch.nn.functional
-ACTIVATIONS = ("relu", "elu", "gelu", "leaky_relu", "mish", "selu", "silu", "tanh")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Architecture:
+class Architecture(NetworkSettings):
     """What the networks read and write, and their sizes.
 
     Continuous actions have `action_shape` and flat bounds; discrete ones have `num_actions`.
@@ -43,19 +42,7 @@ class Architecture:
     action_low: tuple[float, ...] = ()
     action_high: tuple[float, ...] = ()
     num_actions: int = 0
-    hidden_sizes: tuple[int, ...] = (256, 256)
-    dense: bool = False
-    normalize: bool = False
-    history: int = 0
-    history_layers: int = 1
-    history_heads: int = 4
-    history_size: int = 64
-    activation: str = "relu"
-    layer_norm: bool = False
-    flat_images: bool = False
     frame_stack: int = 1
-    encoder_channels: int = 32
-    encoder_size: int = 50
     actor_keys: tuple[NestedKey, ...] | None = None  # None is all of them
     critic_keys: tuple[NestedKey, ...] | None = None
     side: Literal["actor", "critic"] = "actor"
@@ -73,20 +60,15 @@ class Architecture:
             raise InputError(
                 f"dense needs at least two hidden layers, but hidden_sizes is {sizes}. Add one."
             )
-        if self.activation not in ACTIVATIONS:
-            raise InputError(
-                f"activation is {self.activation!r}, but must be one of {', '.join(ACTIVATIONS)}. "
-                + suggest(str(self.activation), ACTIVATIONS)
-            )
+        for name, known in settings_of(NetworkSettings).items():
+            if known.kind in (int, str):
+                object.__setattr__(self, name, known.convert(getattr(self, name)))
         for name in ("actor_keys", "critic_keys"):
             if (keys := getattr(self, name)) is not None:
                 object.__setattr__(self, name, choose(name, keys, self.observations))
-        for name in ("frame_stack", "encoder_channels", "encoder_size"):
-            checks.count(name, getattr(self, name), least=1)
         self._check_history()
 
     def _check_history(self) -> None:
-        checks.count("history", self.history, least=0)
         written = [window.key for window in self.kept]
         for entry in self.observations:
             if entry.key in written:
@@ -99,8 +81,6 @@ class Architecture:
                 f"the frames of two images would both be stacked under {twice[0]!r}. "
                 "Rename one with gymnasium.wrappers.TransformObservation."
             )
-        for name in ("history_layers", "history_heads", "history_size"):
-            checks.count(name, getattr(self, name), least=1)
         if self.history_size % self.history_heads:
             raise InputError(
                 f"history_size is {self.history_size}, but must be a multiple of history_heads, "
@@ -231,6 +211,16 @@ class Architecture:
     def window_shape(self) -> tuple[int, int]:
         """The shape of one environment's window. The last feature marks the filled rows."""
         return self._window_shape(self.side)
+
+    def unused_image_settings(self) -> dict[str, tuple[str, str]]:
+        """Return those without effect, each with what would have to change, and to what."""
+        names = ("frame_stack", "encoder_channels", "encoder_size")
+        if self.flat_images:
+            return dict.fromkeys(names, ("flat_images", "false"))
+        if not self.all_images:
+            image = f"an image: a uint8 entry of at least {SMALLEST_IMAGE}×{SMALLEST_IMAGE} pixels"
+            return dict.fromkeys(names, ("what the networks observe", image))
+        return {"frame_stack": ("history", "0")} if self.history else {}
 
     def flatten(self, observations: Sequence[Tensor | None], dtype: torch.dtype) -> Tensor:
         """Join the tensors of `observation_keys` into one of shape [..., observation_size]."""

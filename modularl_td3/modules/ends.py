@@ -70,7 +70,7 @@ class ObservationInput(Observing):
     def __init__(self, architecture: Architecture, *, shareable: bool = True) -> None:
         super().__init__(architecture)
         for camera in cast(Sequence[ImageEncoder], self.cameras):
-            camera.shareable = shareable
+            camera.shared_as = camera.source if shareable else None
         self.register_buffer("precision", torch.zeros(()), persistent=False)
 
     def forward(self, *inputs: Tensor) -> Tensor:

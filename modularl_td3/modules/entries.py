@@ -21,6 +21,10 @@ class Entry:
     shape: tuple[int, ...]
     dtype: str = "float32"
 
+    @classmethod
+    def of(cls, key: NestedKey, value: Tensor) -> "Entry":
+        return cls(key, tuple(value.shape), str(value.dtype).removeprefix("torch."))
+
     def check(self, value: Tensor | None) -> Tensor:
         if value is None:
             raise InputError(f"the input has no entry {self.key!r}, which the network reads.")

@@ -14,6 +14,7 @@ from torchrl.modules import ProbabilisticActor
 from modularl_td3.modules.architecture import Architecture
 from modularl_td3.modules.ends import ActionInput, ActionOutput
 from modularl_td3.modules.networks import Network
+from modularl_td3.modules.recurrent import with_memory
 
 LOG_SCALE_RANGE = (-5.0, 2.0)
 
@@ -31,6 +32,8 @@ def make_gaussian_actor(architecture: Architecture) -> ProbabilisticActor:
     torch.Size([2])
     """
     architecture = architecture.for_actor()
+    if architecture.recurrent:
+        return with_memory(make_gaussian_actor, architecture)
     network = GaussianActor(architecture)
     return ProbabilisticActor(
         TensorDictModule(network, architecture.input_keys, ["loc", "scale"]),

@@ -55,11 +55,10 @@ class ImageEncoder(nn.Module):
     torch.Size([5, 20])
     """
 
-    shareable = True  # or `share_encoders` leaves it alone
-
     def __init__(self, image: Entry, source: Entry, *, channels: int, size: int) -> None:
         super().__init__()
         self.source, self.size = source, size
+        self.shared_as: Entry | None = source  # see `share_encoders`
         _, height, width, colours = Geometry.of(image.shape)
         planes = math.prod(source.shape) // (height * width * colours)
         self.geometry = Geometry(planes, height, width, colours)
@@ -83,7 +82,7 @@ class ImageEncoder(nn.Module):
 
 
 def share_encoders(actor: nn.Module, *critics: nn.Module) -> bool:
-    """Give all networks that see an image the same encoder for it.
+    """Give all networks that see an image the same encoder for it, and likewise one memory.
 
     Return whether the actor now shares one with a critic. Call it before building the loss, and
     build that with `shared_learns_from="critics"`.
@@ -98,10 +97,10 @@ def share_encoders(actor: nn.Module, *critics: nn.Module) -> bool:
     >>> share_encoders(td3.make_actor(camera), td3.make_critic(camera), td3.make_critic(camera))
     True
     """
-    encoders: dict[Entry, ImageEncoder] = {}
+    encoders: dict[object, nn.Module] = {}
     for parent in [layer for network in (actor, *critics) for layer in network.modules()]:
         for name, child in parent.named_children():
-            if isinstance(child, ImageEncoder) and child.shareable:
-                setattr(parent, name, encoders.setdefault(child.source, child))
+            if (role := vars(child).get("shared_as")) is not None:
+                setattr(parent, name, encoders.setdefault(role, child))
     in_critics = {layer for critic in critics for layer in critic.modules()}
     return bool(set(encoders.values()) & set(actor.modules()) & in_critics)

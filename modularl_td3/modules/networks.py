@@ -1,6 +1,7 @@
 """The default networks. Each `make_*` call returns a freshly initialised one."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from tensordict.nn import TensorDictModule
@@ -12,6 +13,7 @@ from modularl_td3 import checks
 from modularl_td3.errors import InputError
 from modularl_td3.modules.architecture import Architecture
 from modularl_td3.modules.ends import ActionInput, ActionOutput, Observing
+from modularl_td3.modules.recurrent import with_memory
 
 
 def make_actor(architecture: Architecture) -> TensorDictModule:
@@ -23,12 +25,16 @@ def make_actor(architecture: Architecture) -> TensorDictModule:
     torch.Size([2, 1])
     """
     architecture = architecture.for_actor()
+    if architecture.recurrent:
+        return with_memory(make_actor, architecture)
     return TensorDictModule(Actor(architecture), architecture.input_keys, ["action"])
 
 
 def make_critic(architecture: Architecture, outputs: int = 1) -> TensorDictModule:
     """Build a critic that writes "state_action_value": a value, or the logits of its atoms."""
     architecture = architecture.for_critic()
+    if architecture.recurrent:
+        return with_memory(partial(make_critic, outputs=outputs), architecture)
     critic = Critic(architecture, checks.count("outputs", outputs, least=1))
     return TensorDictModule(critic, [*architecture.input_keys, "action"], ["state_action_value"])
 
@@ -106,6 +112,8 @@ class Network(Observing):
     """From the tensors of `architecture.input_keys` to [..., outputs]."""
 
     def __init__(self, architecture: Architecture, outputs: int, *, extra_inputs: int = 0) -> None:
+        if architecture.recurrent:
+            raise InputError("this network cannot be recurrent. Give it a history instead.")
         super().__init__(architecture)
         self.mlp = MLP(
             self.size + extra_inputs,

@@ -8,13 +8,10 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torch.optim import Optimizer
 
+from modularl_td3.defaults import Usual
+
 LearningRate = float | Callable[[int], float]
 Outcome = Tensor | tuple[Tensor, Mapping[str, Any]] | Mapping[str, Any]
-
-
-class Usual(int):
-    """An `every` that is only a default, so that a learner's argument replaces it."""
-
 
 EVERY_UPDATE = Usual(1)
 

@@ -1,5 +1,6 @@
 """What an exported policy takes and gives, in plain values that are stored with it."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,11 @@ from modularl_td3.storage.settings_file import read_settings
 
 
 def describe(
-    architecture: Architecture, path: Path, offsets: Offsets | None = None
+    architecture: Architecture, carried: Sequence[Entry], path: Path, offsets: Offsets
 ) -> dict[str, Any]:
     """`architecture` is the actor's alone, and `path` its run folder or policy file."""
     inputs = [_tensor(entry) for entry in architecture.observations]
-    inputs += [_tensor(entry) | {"initial": 0} for entry in architecture.kept]
+    inputs += [_tensor(entry) | {"initial": 0} for entry in carried]
     if architecture.num_actions:
         action = _tensor(Entry("action", (), "int64"))
         action |= {"low": 0, "high": architecture.num_actions - 1}
@@ -23,8 +24,9 @@ def describe(
         action = _tensor(Entry("action", architecture.action_shape))
         action |= {"low": architecture.action_low, "high": architecture.action_high}
     windows = [
-        _tensor(Entry(f"next_{entry.key}", entry.shape, entry.dtype)) | {"feeds": entry.key}
-        for entry in architecture.kept
+        _tensor(Entry(f"next_{dotted(entry.key)}", entry.shape, entry.dtype))
+        | {"feeds": dotted(entry.key)}
+        for entry in carried
     ]
     for tensor in (*inputs, action):
         if offsets and tensor["name"] in offsets:

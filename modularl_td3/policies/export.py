@@ -10,13 +10,15 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 
+from modularl_td3.collectors.acting import hidden_keys, under_next
 from modularl_td3.console import quietly
 from modularl_td3.errors import InputError, import_extra
 from modularl_td3.modules.architecture import Architecture
 from modularl_td3.modules.entries import dotted
 from modularl_td3.modules.history import advance
+from modularl_td3.objectives.support.recurrence import unrolling
 from modularl_td3.policies.description import describe
-from modularl_td3.policies.loading import ActorFactory, decision, read_saved
+from modularl_td3.policies.loading import ActorFactory, decision, read_saved, state_entries
 from modularl_td3.storage.atomic import atomic_write
 
 EXAMPLE_BATCH = 2  # an example of 1 would fix the batch size
@@ -26,8 +28,8 @@ DESCRIPTION = "description.json"
 def export(path: str | Path, file: str | Path, *, actor: ActorFactory | None = None) -> None:
     """Write the policy that `load_policy(path, actor=actor)` gives as `.pt2` or `.onnx`.
 
-    It maps a batch of observations to actions. A policy with a history also takes its window,
-    all zeros at an episode's start, and returns the next window after the action. The file
+    It maps a batch of observations to actions. A policy with a history or a recurrent state also
+    takes that, all zeros at an episode's start, and returns the next one after the action. The file
     describes its inputs and outputs under the name "description.json".
 
     Args:
@@ -43,31 +45,37 @@ def export(path: str | Path, file: str | Path, *, actor: ActorFactory | None = N
     decide = decision(actor, architecture, weights)
     architecture = architecture.without_critic()
     policy = Standalone(decide, architecture).eval()
-    description = describe(architecture, Path(path).expanduser(), offsets)
+    description = describe(architecture, policy.carried, Path(path).expanduser(), offsets)
     with atomic_write(file) as destination, quietly():
         destination.write(serializers[suffix](policy, description))
 
 
 class Standalone(nn.Module):
-    """From the actor's entries and any windows to the action and the next windows."""
+    """From the actor's entries and what it carries to the action and what it carries next."""
 
     def __init__(self, decide: TensorDictModule, architecture: Architecture) -> None:
         super().__init__()
-        self.entries = (*architecture.observations, *architecture.kept)
-        self.keys = [entry.key for entry in self.entries]
-        if others := [dotted(key) for key in decide.in_keys if key not in self.keys]:
+        seen, hidden = (*architecture.observations, *architecture.kept), hidden_keys(decide)
+        keys = [*(entry.key for entry in seen), *hidden, *["is_init"] * bool(hidden)]
+        if others := [dotted(key) for key in decide.in_keys if key not in keys]:
             raise InputError(
                 f"the actor reads {', '.join(others)}, but an exported policy gets only "
-                f"{', '.join(map(dotted, self.keys))}. Use load_policy for this one."
+                f"{', '.join(map(dotted, keys))}. Use load_policy for this one."
             )
-        self.decide = decide
-        self.architecture = architecture
+        self.decide, self.architecture = decide, architecture
+        self.states = state_entries(decide, seen)
+        self.carried = (*architecture.kept, *self.states)
+        self.entries = (*seen, *self.states)
 
     def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
-        entries = dict(zip(self.keys, inputs, strict=True))
+        entries = {entry.key: value for entry, value in zip(self.entries, inputs, strict=True)}
         windows = advance(self.architecture, entries)
-        action = self.decide(TensorDict(entries | windows))["action"]
-        return (action, *windows.values()) if windows else action
+        if self.states:  # the caller marks an episode's start by a state of zeros
+            entries["is_init"] = inputs[0].new_zeros(inputs[0].shape[0], 1, dtype=torch.bool)
+        with unrolling(self.decide.modules(), along_time=False):
+            outputs = self.decide(TensorDict(entries | windows))
+        after = (*windows.values(), *(outputs[under_next(one.key)] for one in self.states))
+        return (outputs["action"], *after) if after else outputs["action"]
 
 
 def _trace(policy: Standalone) -> torch.export.ExportedProgram:

@@ -1,6 +1,6 @@
 """Trained networks as policies to evaluate, save and load."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -9,10 +9,12 @@ from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequ
 from torch import Tensor, nn
 from torchrl.envs import ExplorationType, set_exploration_type
 
-from modularl_td3.collectors.acting import hidden_keys, under_next
+from modularl_td3.collectors.acting import hidden_keys, in_eval_mode, under_next
 from modularl_td3.errors import InputError
+from modularl_td3.generators import generators_kept
 from modularl_td3.modules import networks
 from modularl_td3.modules.architecture import Architecture
+from modularl_td3.modules.entries import Entry
 from modularl_td3.modules.history import HistoryWindow
 from modularl_td3.modules.td7 import make_td7_actor
 from modularl_td3.policies.discrete import Offsets
@@ -122,6 +124,17 @@ def decision(actor: ActorFactory, architecture: Architecture, weights: Weights) 
         decide = Deterministic(network, architecture)
         network = TensorDictModule(decide, decide.in_keys, decide.out_keys)
     return network.requires_grad_(False).eval()
+
+
+@torch.no_grad()
+def state_entries(policy: nn.Module, inputs: Sequence[Entry]) -> tuple[Entry, ...]:
+    """Return the entries of a recurrent policy's state, which have a shape once it has run."""
+    if not (keys := hidden_keys(policy)):
+        return ()
+    zeros = {entry.key: entry.zeros(2) for entry in (*inputs, Entry("is_init", (1,), "bool"))}
+    with in_eval_mode(policy), generators_kept():
+        after = policy(TensorDict(zeros, [2], device=next(policy.parameters()).device))["next"]
+    return tuple(Entry.of(key, after[key][0]) for key in keys)
 
 
 class Deterministic(nn.Module):

@@ -10,7 +10,7 @@ from tensordict import NestedKey, TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import Tensor
 
-from modularl_td3.collectors.acting import hidden_keys, under_next
+from modularl_td3.collectors.acting import hidden_keys, restarted, under_next
 from modularl_td3.errors import InputError
 from modularl_td3.modules.architecture import Architecture
 from modularl_td3.modules.entries import Entry, dotted
@@ -44,10 +44,7 @@ class Policy(TensorDictModule):
         weight = next(itertools.chain(self.parameters(), self.buffers()), inputs["is_init"])
         step = TensorDict(inputs, batch_size=[starts.size], device=weight.device)
         with torch.no_grad():
-            for key, state in self._state.items():
-                begins = step["is_init"].reshape(-1, *[1] * (state.ndim - 1))
-                step[key] = state.masked_fill(begins, 0)
-            step = self(step)
+            step = self(step.update(restarted(dict(self._state), step["is_init"])))
         if (hidden := hidden_keys(self)) or "is_init" in self.in_keys:
             self._state = {key: step[under_next(key)] for key in hidden}
             self._starts = np.zeros(batch, bool)

@@ -22,7 +22,7 @@ from torch import Tensor
 
 from modularl_td3.errors import InputError
 from modularl_td3.internals.stable_baselines import last_observations
-from modularl_td3.modules.architecture import ACTIVATIONS, Architecture
+from modularl_td3.modules.architecture import Architecture
 from modularl_td3.policies.stable_baselines_spaces import (
     Unsupported,
     box_bounds,
@@ -30,6 +30,7 @@ from modularl_td3.policies.stable_baselines_spaces import (
     pickled_bytes,
     space_kind,
 )
+from modularl_td3.settings.network import ACTIVATIONS
 
 POLICIES = "stable_baselines3.td3.policies"  # DDPG uses them too
 EXTRACTORS = r"<class 'stable_baselines3\.common\.torch_layers\.(Flatten|Combined)Extractor'>"

@@ -16,6 +16,7 @@ RECIPES: dict[str, type[Recipe]] = {
         ("td3-dense", "td3_dense:TD3DenseRecipe"),
         ("td3-memories", "td3_memories:TD3MemoriesRecipe"),
         ("td3-bc", "td3_bc:TD3BCRecipe"),
+        ("rebrac", "rebrac:ReBRACRecipe"),
         ("fast-td3", "fast_td3:FastTD3Recipe"),
         ("td7", "td7:TD7Recipe"),
         ("ddpg", "ddpg:DDPGRecipe"),

@@ -56,19 +56,15 @@ class FastTD3Recipe(td3.TD3Recipe, section="Categorical critics"):
     buffer_size: int | None = td3.setting(
         None,
         "capacity of the replay buffer; if unset, 1,024 transitions an env, and at least a million",
-        positive=True,
     )
     warmup_steps: int | None = td3.setting(
         None, "steps collected before learning starts; if unset, 10 an env"
     )
     updates_per_step: float | None = td3.setting(
-        None, "critic updates for each collected transition; if unset, 2 / num_envs", most=10_000
+        None, "critic updates for each collected transition; if unset, 2 / num_envs"
     )
     critic_hidden_sizes: tuple[int, ...] | None = td3.setting(
-        None,
-        "widths of the critics' hidden layers; if unset, twice hidden_sizes",
-        positive=True,
-        most=2**16,
+        None, "widths of the critics' hidden layers; if unset, twice hidden_sizes"
     )
     bf16: bool | None = td3.setting(
         None, "run the networks in bfloat16 during updates; if unset, on for Ampere or newer GPUs"

@@ -2,26 +2,48 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from modularl_td3 import defaults
-from modularl_td3.recipes.logged_data import LoggedDataRecipe
+from modularl_td3.recipes.base import Recipe, Unused
+from modularl_td3.settings.data import DataSettings
 from modularl_td3.settings.declaration import setting
+from modularl_td3.settings.replay import ReplaySettings
 
 if TYPE_CHECKING:
-    from tensordict import TensorDictBase
     from tensordict.nn import TensorDictModule
     from torch import nn
     from torchrl.data import TensorSpec
 
     from modularl_td3.learners.keepers import PolicyKeeper
     from modularl_td3.learners.pruning import ActorPruner
-    from modularl_td3.recipes.spaces import Spaces
-    from modularl_td3.training.algorithms import OffPolicy
+    from modularl_td3.replay.pipeline import Transform
+
+# What each setting amounts to in an offline run. None: it does not matter.
+WITHOUT_COLLECTING = {
+    "num_envs": 1,
+    "workers": 0,
+    "ray_address": None,
+    "backend": None,
+    "buffer_size": None,
+    "prefill": None,
+    "drop_time_outs": False,
+    "warmup_steps": 0,
+    "updates_per_step": 1,
+    "update_every": 1,
+    "recent_updates_per_step": 0,
+    "success_updates_per_step": 0,
+}
+WITHOUT_AN_ENV = {
+    "eval_every": 0,
+    "eval_episodes": None,
+    "stop_at_return": None,
+    "env_kwargs": None,
+    "action_limit": None,
+}
 
 
-class OffPolicyRecipe(LoggedDataRecipe, section="Replay"):
+class OffPolicyRecipe(DataSettings, ReplaySettings, Recipe, section="Algorithm"):
     """A `Recipe` whose learner draws from a replay buffer, after a warm-up of random actions.
 
     A subclass writes `make_learner`, and gets n-step returns, priorities, hindsight, the recent and
@@ -45,108 +67,36 @@ class OffPolicyRecipe(LoggedDataRecipe, section="Replay"):
         positive=True,
         most=1,
     )
-    buffer_size: int | None = setting(
-        1_000_000, "capacity of the replay buffer, in transitions", positive=True
-    )
-    warmup_steps: int | None = setting(
-        10_000, "steps collected before learning starts, with random actions or those of init_from"
-    )
-    updates_per_step: float | None = setting(
-        1.0, "critic updates for each collected transition; may be a fraction", most=10_000
-    )
-    update_every: int = setting(
-        1, "steps between bursts of updates; their total stays the same", positive=True
-    )
-    n_steps: int = setting(
-        1,
-        "rewards that a target sums before it bootstraps; 1 for one-step targets",
-        positive=True,
-        most=1000,
-    )
-    drop_time_outs: bool = setting(
-        False,
-        "accept a simulator that hides final observations, by leaving out the steps that a time "
-        "limit ends",
-    )
-    replay: str = setting(
-        "uniform",
-        "how the replay buffer is sampled: uniformly, by TD error with importance weights, or by "
-        "loss-adjusted priorities with a Huber loss",
-        choices=("uniform", "prioritized", "lap"),
-    )
-    priority_alpha: float | None = setting(
-        None,
-        "exponent of the replay priorities, where 0 is uniform; if unset, 0.6, or 0.4 with lap",
-        needs=("replay", "prioritized", "lap"),
-    )
-    priority_beta: float = setting(
-        0.4,
-        "exponent of the importance weights at the start; 1 corrects fully",
-        most=1,
-        needs=("replay", "prioritized"),
-    )
-    priority_anneal_updates: int = setting(
-        1_000_000,
-        "updates over which priority_beta rises to 1; 0 keeps it constant",
-        needs=("replay", "prioritized"),
-    )
-    hindsight: int = setting(
-        0,
-        "hindsight experience replay: copies of each transition with a goal that was reached "
-        "later; 0 for none",
-        most=64,
-    )
-    image_shift: int | None = setting(
-        None,
-        "largest random shift of sampled images, in pixels; 0 for none; if unset, 1/21 of the "
-        "shorter side",
-    )
-    recent_updates_per_step: float = setting(
-        0.0,
-        "extra updates for each collected transition, from the recent buffer, which holds the "
-        "newest ones; 0 for none",
-        most=10_000,
-    )
-    recent_share: float = setting(
-        0.01,
-        "capacity of the recent buffer, as a fraction of buffer_size",
-        positive=True,
-        most=1,
-        needs=("recent_updates_per_step",),
-    )
-    success_updates_per_step: float = setting(
-        0.0,
-        "extra updates for each collected transition, from the success buffer, which holds those "
-        "that led to a success; 0 for none",
-        most=10_000,
-    )
-    success_size: int = setting(
-        10_000,
-        "capacity of the success buffer, in transitions",
-        positive=True,
-        needs=("success_updates_per_step",),
-    )
-    success_window: int = setting(
-        10,
-        "steps up to and including a success that enter the success buffer",
-        positive=True,
-        needs=("success_updates_per_step",),
-    )
-    success_predicate: str | None = setting(
-        None,
-        "a function, as module:function(), that says which steps of a batch are successes; if "
-        "unset, those with a positive reward",
-        needs=("success_updates_per_step",),
-        takes_objects=True,
-    )
-    prefill: str | None = setting(
-        None,
-        "transitions to put in the replay buffer first: a dict of tensors saved with torch.save",
-        takes_objects=True,
-    )
 
     def derived(self, num_envs: int) -> dict[str, Any]:
-        return super().derived(num_envs) | {"priority_alpha": 0.4 if self.replay == "lap" else 0.6}
+        return super().derived(num_envs) | {
+            "priority_alpha": 0.4 if self.replay == "lap" else 0.6,
+            "held_out": 0.05 if self.env is None else 0.0,
+        }
+
+    def unused(self) -> dict[str, Unused]:
+        if not self.offline:
+            return super().unused()
+        unused = {name: Unused(to, "offline", "false") for name, to in WITHOUT_COLLECTING.items()}
+        if self.eval_every == 0:
+            unused["stop_at_return"] = Unused(None, "eval_every", "above 0")
+        if self.env is None:
+            unused |= {name: Unused(to, "env", "given") for name, to in WITHOUT_AN_ENV.items()}
+        return super().unused() | unused
+
+    def replay_transforms(self, usual: list[Transform]) -> list[Transform]:
+        """Return the transforms that steps pass on their way into the replay buffers.
+
+        `usual` are those that the settings ask for. Each takes and returns an [env, time] batch.
+
+        >>> import modularl_td3 as td3
+        >>> def clip(steps):
+        ...     return steps.set(("next", "reward"), steps["next", "reward"].clamp(-1, 1))
+        >>> class Clipped(td3.TD3Recipe):
+        ...     def replay_transforms(self, usual):
+        ...         return [clip, *usual]
+        """
+        return usual
 
     def make_exploration(self, action_spec: TensorSpec) -> nn.Module | None:
         """Return the module that perturbs collected actions, or None if the actor samples them."""
@@ -161,42 +111,3 @@ class OffPolicyRecipe(LoggedDataRecipe, section="Replay"):
     def make_pruner(self, learner: Any) -> ActorPruner | None:
         """Return the pruner to step after each batch, if any."""
         return None
-
-    def assemble(self, spaces: Spaces) -> OffPolicy:
-        from modularl_td3.recipes.memories import make_memories
-        from modularl_td3.training.algorithms import OffPolicy
-
-        memories = make_memories(self, spaces)
-        network, learner = self._network_and_learner(spaces)
-        return OffPolicy(
-            self.actor,
-            spaces.architecture,
-            network,
-            learner,
-            memories,
-            noise=self.make_exploration(spaces.action_spec),
-            action_spec=spaces.action_spec,
-            warmup_steps=self.warmup_steps or 0,
-            pruner=self.make_pruner(learner),
-            keeper=self.make_keeper(network),
-        )
-
-    def fill_replay(self, algorithm: OffPolicy, spaces: Spaces) -> TensorDictBase | None:
-        from modularl_td3.recipes.prefill import read_transitions
-
-        if self.prefill is None:
-            return None
-        transitions, spec = read_transitions(self.prefill), spaces.action_spec
-        bounds = (0, spec.n - 1) if self.discrete else (spec.low, spec.high)
-        algorithm.memories.prefill(transitions, bounds=bounds)
-        return transitions
-
-    def why_idle(self) -> str | None:
-        if (self.warmup_steps or 0) >= self.steps:
-            return f"warmup_steps is {self.warmup_steps:,}, and steps only {self.steps:,}"
-        rates = (self.updates_per_step, self.recent_updates_per_step, self.success_updates_per_step)
-        return None if any(rates) else "updates_per_step is 0"
-
-    def for_trial(self) -> Self:
-        small = replace(super().for_trial(), buffer_size=self.batch_size)
-        return replace(small, prefill=None, success_predicate=None, hindsight=0)

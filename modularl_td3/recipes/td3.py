@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import modularl_td3 as td3
@@ -41,6 +40,7 @@ class TD3Recipe(td3.ActorCriticRecipe, section="TD3"):
         0.5,
         "clip the target smoothing noise to plus or minus this, as a fraction of half the action "
         "range",
+        needs=("policy_noise",),
     )
 
     presets: ClassVar = {
@@ -55,11 +55,7 @@ class TD3Recipe(td3.ActorCriticRecipe, section="TD3"):
         return [self.make_critic(architecture) for _ in range(self.num_critics)]
 
     def smoothing(self) -> dict[str, float]:
-        # Not refused as other idle settings are, since programs that give both must keep working.
-        if not self.policy_noise and self.noise_clip != type(self).noise_clip:
-            warnings.warn("noise_clip has no effect, as policy_noise is 0.", stacklevel=1)
         return {"policy_noise": self.policy_noise, "noise_clip": self.noise_clip}
 
     def learner_arguments(self) -> dict[str, Any]:
-        delay = None if self.policy_delay == defaults.POLICY_DELAY else self.policy_delay
-        return super().learner_arguments() | {"policy_delay": delay}
+        return super().learner_arguments() | {"policy_delay": self.policy_delay}

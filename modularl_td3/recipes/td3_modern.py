@@ -38,9 +38,11 @@ class TD3ModernRecipe(td3.TD3Recipe, section="Modern TD3"):
 
     presets: ClassVar = {}
 
+    def unused(self) -> dict[str, td3.Unused]:
+        alone = {"pessimism": td3.Unused(type(self).pessimism, "num_critics", "above 1")}
+        return super().unused() | (alone if self.num_critics == 1 else {})
+
     def loss_arguments(self) -> dict[str, Any]:
-        if self.num_critics == 1 and self.pessimism != type(self).pessimism:
-            raise td3.InputError("pessimism has no effect with one critic. Leave it out.")
         return super().loss_arguments() | {
             "reward_size": self.reward_size,
             "pessimism": self.pessimism,

@@ -21,6 +21,7 @@ class TD7Recipe(td3.TD3Recipe, section="TD7"):
     critic: Callable = td3.setting(
         "modularl_td3:make_td7_critic",
         "the function that builds a critic from an Architecture and embedding_size",
+        writes=(),  # it reads the embeddings, and so cannot be checked alone
     )
     pair_encoder: Callable = td3.setting(
         "modularl_td3:make_td7_encoder",
@@ -46,8 +47,6 @@ class TD7Recipe(td3.TD3Recipe, section="TD7"):
         None,
         "steps collected before each round of updates, rounded up to a multiple of num_envs; "
         "if unset, num_envs, or 50 with judged_episodes 0",
-        positive=True,
-        most=2**24,
     )
 
     actor = "modularl_td3:make_td7_actor"  # type: ignore[assignment]
@@ -65,13 +64,12 @@ class TD7Recipe(td3.TD3Recipe, section="TD7"):
 
     def unused(self) -> dict[str, td3.Unused]:
         own = {"judged_episodes": td3.Unused(0, "offline", "false")} if self.offline else {}
-        return super().unused() | own
+        copies = {"tau": td3.Unused(1.0, "recipe", "one without td7's target_every")}
+        return super().unused() | own | copies
 
     def make_learner(
         self, actor: TensorDictModule, architecture: td3.Architecture, action_spec: TensorSpec
     ) -> td3.TD3Learner:
-        if self.tau != 1:
-            raise td3.InputError("td7 copies its targets outright. Set target_every, not tau.")
         encoder = self.pair_encoder(architecture).to(self.device)
         arguments = self.loss_arguments() | {"pair_encoder": encoder, "action_spec": action_spec}
         critics = self.make_critics(architecture)

@@ -79,6 +79,8 @@ class Feeder:
                 f"batch_size of {batch_size}. Make them agree.",
                 stacklevel=3,
             )
+        if isinstance(buffer, RingBuffer) and buffer.length:  # batch_size counts steps
+            batch_size = max(1, batch_size // buffer.length)
         rows = plain_rows(buffer)
         if not rows:
             for _ in range(times):

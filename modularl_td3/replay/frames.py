@@ -6,16 +6,18 @@ Those that no step led to, as at an episode's start, are numbered from -1 down. 
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from tensordict import TensorDict, TensorDictBase, unravel_key
+from tensordict import TensorDictBase, unravel_key
 from torch import Tensor
 
 from modularl_td3.columns import Columns, Key, flat
+from modularl_td3.memory import require_memory
+from modularl_td3.replay.layout import Layout
 from modularl_td3.replay.ring import filled_part
-from modularl_td3.replay.room import require_room
+from modularl_td3.replay.steps import as_batch, columns_of
 
 FIRST_SPARE_SHARE = 1 / 32  # of the steps; enough for episodes of 32 steps, and it grows
 
@@ -25,6 +27,28 @@ class Camera(NamedTuple):
 
     image: Key
     stack: Key | None
+
+
+class Cameras(NamedTuple):
+    """Asks replay to keep each frame once, and to pass its samples through `augment`."""
+
+    cameras: Sequence[Camera]
+    num_envs: int  # the most that a batch will have
+    augment: Callable[[TensorDictBase], TensorDictBase] | None = None
+
+    def numbered(self, example: Columns) -> Columns:
+        """Return one transition as it is stored."""
+        row = dict(example)
+        for camera in self.cameras:
+            numbers = torch.zeros(len(_pop_stacks(row, camera, batch_dims=0)[0]), dtype=torch.long)
+            row |= _as_entries(camera, numbers, numbers)
+        return row
+
+    def depth(self, example: Columns) -> int:
+        return max(len(example[one.stack]) if one.stack else 1 for one in self.cameras)
+
+    def bytes(self, example: Columns, steps: int) -> int:
+        return (steps + _spare_size(steps)) * sum(example[one.image].nbytes for one in self.cameras)
 
 
 class FrameRing:
@@ -46,7 +70,7 @@ class FrameRing:
 
     def grow(self, size: int) -> None:
         old = self.frames
-        require_room(size * old[0].nbytes, old.device, what=f"Room for {size:,} more frames")
+        require_memory(size * old[0].nbytes, old.device, what=f"Room for {size:,} more frames")
         numbers = torch.arange(max(self.count - len(old), 0), self.count, device=old.device) + 1
         kept = self.get(numbers)
         self.frames = old.new_zeros(size, *old.shape[1:])
@@ -87,7 +111,7 @@ class CameraFrames:
             numbers[:, 0] = self._held
             starts[:, 0] = (self.get(numbers[:, 0]) != stacks[:, 0]).flatten(1).any(1)
         if len(at := starts.nonzero()):
-            numbers[*at.T] = self.number_loose(stacks[*at.T])
+            numbers[*at.T] = self._number_spare(stacks[*at.T])
         added = self._stepped.add(new.transpose(0, 1).flatten(0, 1)).view(length, num_envs).T
 
         time = torch.arange(length, device=stacks.device)
@@ -100,16 +124,14 @@ class CameraFrames:
         self._held = both[:, -1, 1:].clone()
         return both[..., :-1], both[..., 1:]
 
-    def number_loose(self, stacks: Tensor, *, distinct: bool = False) -> Tensor:
+    def _number_spare(self, stacks: Tensor) -> Tensor:
         """Store the frames of [row, depth, *frame], and return their numbers."""
-        frames, place = stacks.flatten(0, 1), None
-        if distinct:
-            frames, place = frames.unique(dim=0, return_inverse=True)
+        frames = stacks.flatten(0, 1)
         shown = frames.flatten(1).amax(1).nonzero()[:, 0]
         self._make_room(len(shown))
         numbers = frames.new_zeros(len(frames), dtype=torch.long)
         numbers[shown] = -self._spare.add(frames[shown])
-        return (numbers if place is None else numbers[place]).view(stacks.shape[:2])
+        return numbers.view(stacks.shape[:2])
 
     def get(self, numbers: Tensor) -> Tensor:
         flat_numbers = numbers.flatten().to(self.device)
@@ -153,22 +175,14 @@ class Frames:
     ) -> None:
         self._stores = {one: CameraFrames(steps, example[one.image], device) for one in cameras}
 
-    def number_steps(self, steps: Columns) -> Columns:
-        """Store the images of [env, time, ...] steps, and return those with numbers for them."""
-        steps = dict(steps)
+    def __call__(self, batch: TensorDictBase) -> TensorDictBase:
+        """Store the images of [env, time] steps, and return those with numbers for them."""
+        steps = columns_of(batch)
         for camera, store in self._stores.items():
             now, after = _pop_stacks(steps, camera, batch_dims=2)
             stacks, new = now.to(store.device), after[:, :, -1].to(store.device)
             steps |= _as_entries(camera, *store.number_steps(stacks, new))
-        return steps
-
-    def number_rows(self, rows: Columns) -> Columns:
-        """Do so for [row, ...] transitions in any order."""
-        rows = dict(rows)
-        for camera, store in self._stores.items():
-            stacks = torch.cat(_pop_stacks(rows, camera, batch_dims=1)).to(store.device)
-            rows |= _as_entries(camera, *store.number_loose(stacks, distinct=True).chunk(2))
-        return rows
+        return as_batch(steps)
 
     def with_images(self, rows: Columns) -> Columns:
         """Undo the numbering."""
@@ -181,9 +195,9 @@ class Frames:
                     rows[_with_next(camera.stack)[side]] = stack
         return rows
 
-    def __call__(self, batch: TensorDictBase) -> TensorDictBase:
+    def restore(self, batch: TensorDictBase) -> TensorDictBase:
         """Do `with_images` as a replay buffer's transform."""
-        return TensorDict(self.with_images(flat(batch)), batch.batch_size, device=batch.device)
+        return Layout.of(batch).build(self.with_images(flat(batch)), device=batch.device)
 
     def cut(self) -> None:
         for store in self._stores.values():
@@ -195,19 +209,6 @@ class Frames:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for n, store in enumerate(self._stores.values()):
             store.load_state_dict(state[str(n)])
-
-
-def numbered(cameras: Sequence[Camera], example: Columns) -> Columns:
-    """Return one transition as it is stored."""
-    row = dict(example)
-    for camera in cameras:
-        numbers = torch.zeros(len(_pop_stacks(row, camera, batch_dims=0)[0]), dtype=torch.long)
-        row |= _as_entries(camera, numbers, numbers)
-    return row
-
-
-def frame_bytes(cameras: Sequence[Camera], example: Columns, steps: int) -> int:
-    return (steps + _spare_size(steps)) * sum(example[one.image].nbytes for one in cameras)
 
 
 def _spare_size(steps: int) -> int:

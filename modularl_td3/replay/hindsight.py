@@ -8,7 +8,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from modularl_td3 import checks
-from modularl_td3.columns import STEPS, Columns
+from modularl_td3.columns import STEPS, Columns, Key
 from modularl_td3.errors import InputError
 from modularl_td3.replay.episodes import Episodes, OpenEpisodes
 from modularl_td3.replay.goals import GoalFunction, OnGoals
@@ -46,7 +46,7 @@ class Hindsight:
         compute_reward, compute_terminated: functions of (achieved_goal, desired_goal, info), as in
             Gymnasium-Robotics. They get NumPy arrays, and an empty info.
         tensors: gives them [row, ...] tensors on the batch's device instead.
-        n_steps, gamma: above 1, the copies are n-step transitions like those of `NStep`.
+        n_steps, gamma, reward_keys: as for `NStep`, which the copies pass.
         window: the `HistoryWindow` that wrote the batch's "history", whose goals change too.
         longest: an episode that outlasts this many steps is relabelled in parts.
 
@@ -69,6 +69,7 @@ class Hindsight:
         tensors: bool = False,
         n_steps: int = 1,
         gamma: float = 0.99,
+        reward_keys: list[Key] | None = None,
         window: Window | None = None,
         longest: int = LONGEST_EPISODE,
     ) -> None:
@@ -78,7 +79,7 @@ class Hindsight:
         self._terminated = None
         if compute_terminated is not None:
             self._terminated = OnGoals("compute_terminated", compute_terminated, tensors=tensors)
-        self._nstep = NStep(n_steps, gamma)
+        self._nstep = NStep(n_steps, gamma, reward_keys=reward_keys)
         self._goal_columns = None if window is None else window.columns(GOAL)
         self._open = OpenEpisodes(longest)
         self._excused: float = EXCUSED_DISAGREEMENTS  # below 0 once it has warned
@@ -116,10 +117,9 @@ class Hindsight:
             )
         return self._relabel(self._open.push(steps))
 
-    def drain(self, device: torch.device | None = None) -> Columns:
-        """Do what `flush` does, and return columns. Steps that were loaded move to `device`."""
-        steps, last = self._open.drain()
-        return self._relabel(Episodes({k: value.to(device) for k, value in steps.items()}, last))
+    def drain(self) -> Columns:
+        """Do what `flush` does, and return columns."""
+        return self._relabel(self._open.drain())
 
     def state_dict(self) -> dict[str, Any]:
         return self.held() | self._streams.state_dict()

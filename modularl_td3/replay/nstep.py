@@ -110,11 +110,6 @@ class NStep:
         """Return the n-step row of each env's first step, from [env, n_steps, ...] columns."""
         return self._windows(steps, 1)
 
-    def lengths_of_one(self, transition: Columns) -> Columns:
-        """Return the "steps_to_next_obs" entries for one unbatched one-step transition."""
-        shapes = self._length_shapes({key: value[None, None] for key, value in transition.items()})
-        return {key: torch.ones(shape, dtype=torch.long) for key, (_, shape) in shapes.items()}
-
     def state_dict(self) -> dict[str, Any]:
         return self.held() | self._streams.state_dict()
 

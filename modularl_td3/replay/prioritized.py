@@ -13,7 +13,7 @@ from torchrl.data import Storage
 from modularl_td3 import checks
 from modularl_td3.errors import InputError
 from modularl_td3.internals.torchrl import sampler_generator
-from modularl_td3.replay.room import require_room
+from modularl_td3.memory import require_memory
 from modularl_td3.replay.sum_tree import SumTree
 
 FLOAT32 = torch.finfo(torch.float32)
@@ -75,7 +75,7 @@ class PrioritizedSampler(TorchRLPrioritizedSampler):
         self.reduction = "max"  # how TorchRL reduces several errors of one row
 
         device = torch.device(device or "cpu")
-        require_room(4 * max_capacity, device, what=f"Prioritising {max_capacity:,} rows")
+        require_memory(4 * max_capacity, device, what=f"Prioritising {max_capacity:,} rows")
         self._largest = torch.full((), max(1.0, min_priority), device=device)
         self._batches = torch.zeros((), dtype=torch.long, device=device)
         self._first_beta = torch.zeros((), device=device)

@@ -1,5 +1,6 @@
 """A replay buffer that is cheap to write to, and cheap to save when half empty."""
 
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -20,9 +21,8 @@ from modularl_td3 import checks, devices
 from modularl_td3.columns import Columns, Key
 from modularl_td3.errors import InputError
 from modularl_td3.internals import torchrl as internals
+from modularl_td3.memory import require_memory
 from modularl_td3.replay.layout import Groups, Layout, load_groups, save_groups
-from modularl_td3.replay.refusals import require_same_values
-from modularl_td3.replay.room import require_room
 from modularl_td3.replay.steps import DONE, TRUNCATED, columns_of, nest, time_major, unnest
 
 
@@ -31,6 +31,10 @@ class RingBuffer(TensorDictReplayBuffer):
 
     It keeps the keys and dtypes of its first batch, and adds no key of its own. Writing is a slice
     copy for each dtype, with no GPU synchronisation unless a batch has other dtypes.
+
+    Args:
+        like: a row that fixes the shapes and dtypes of its entries, in place of the first batch.
+        length: above 0, each row is a sequence of so many steps.
     """
 
     def __init__(
@@ -40,6 +44,8 @@ class RingBuffer(TensorDictReplayBuffer):
         device: torch.device | str = "cpu",
         sampler: Sampler | None = None,
         batch_size: int | None = None,
+        like: Columns | None = None,
+        length: int = 0,
     ) -> None:
         checks.count("capacity", capacity, least=1)
         super().__init__(
@@ -49,22 +55,24 @@ class RingBuffer(TensorDictReplayBuffer):
             sampler=sampler,
             batch_size=batch_size,
         )
+        self.length, self._time = length, (length,) if length else ()
+        self.like = {
+            key: one.expand((*self._time, *one.shape)) for key, one in (like or {}).items()
+        }
         self._columns: Columns = {}
         self._groups: Groups = ()
 
-    def allocate(self, example: Columns, groups: Groups = ()) -> None:
+    def _allocate(self, example: Columns) -> None:
         """Reserve rows like `example`. The system backs their pages only once they are written."""
         storage = self.storage
         capacity, device = storage.max_size, storage.device
-        require_room(capacity * row_bytes(example), device, what=f"A buffer of {capacity:,} rows")
+        require_memory(capacity * row_bytes(example), device, what=f"A buffer of {capacity:,} rows")
         self._columns = {
             key: torch.empty(capacity, *like.shape, dtype=like.dtype, device=device)
             for key, like in example.items()
         }
-        self._groups = groups
-        internals.adopt_rows(
-            storage, Layout((capacity,), groups).build(self._columns, device=device)
-        )
+        layout = Layout((capacity, *self._time), self._groups, (None, "time") * bool(self.length))
+        internals.adopt_rows(storage, layout.build(self._columns, device=device))
         self._announce(0, 0)  # lets the sampler see the storage's size and device
 
     def extend(self, batch: TensorDictBase) -> Tensor:
@@ -82,7 +90,7 @@ class RingBuffer(TensorDictReplayBuffer):
         if not total:
             return internals.write_cursor(self), 0
         if not self._columns:
-            self.allocate({key: value[0] for key, value in rows.items()}, self._groups)
+            self._allocate({key: value[0] for key, value in rows.items()} | self.like)
         self._check(rows)
 
         capacity = self.storage.max_size
@@ -106,9 +114,10 @@ class RingBuffer(TensorDictReplayBuffer):
         internals.wake_samplers(self)
         return start, count
 
-    def truncate_newest(self, count: int) -> None:
-        """Mark the last rows as the ends of their episodes."""
-        count = min(count, len(self))
+    def cut(self, num_envs: int) -> None:
+        """Mark each env's newest transition as the end of its episode."""
+        if self.length or not (count := min(num_envs, len(self))):
+            return
         slots, columns = self._slots(internals.write_cursor(self) - count, count), self._columns
         if TRUNCATED in columns:
             columns[TRUNCATED][slots] |= ~columns[DONE][slots]
@@ -171,7 +180,7 @@ class RingBuffer(TensorDictReplayBuffer):
                     f"holds {list(column.shape[1:])}. Reshape it."
                 )
             if rows[key].dtype != column.dtype:
-                require_same_values(key, rows[key], column.dtype)
+                _require_same_values(key, rows[key], column.dtype)
 
     def _slots(self, start: int, count: int) -> Tensor:
         slots = torch.arange(start, start + count, device=self.storage.device)
@@ -204,3 +213,19 @@ def filled_part(column: Tensor, count: int) -> Tensor:
     # `torch.save` writes all the memory behind a slice. Through DLPack, the same bytes come back
     # as a tensor whose storage ends where its rows do. Only a capsule may be of any GPU.
     return torch.from_dlpack(to_dlpack(column[:count])) if count else column[:0].clone()
+
+
+def _require_same_values(key: Key, value: Tensor, dtype: torch.dtype) -> None:
+    """Refuse values that a buffer of this dtype would change. Mere rounding gets a warning."""
+    stored = value.to(dtype)
+    changed = ((stored != value) | (stored.to(value.dtype) != value)) & (value == value)
+    if not dtype.is_floating_point:
+        changed |= value != value
+    if not (at := tuple(changed.nonzero()[:1].flatten().tolist())):
+        return
+    fault = f"{key!r} is {value.dtype}, but the buffer holds {dtype}, as its first rows did"
+    fix = "Give every batch the same dtypes, such as 0.0 for 0."
+    are_floats = dtype.is_floating_point and value.is_floating_point()
+    if not (are_floats and stored[changed].isfinite().all()):
+        raise InputError(f"{fault}, so {value[at].item()} would become {stored[at].item()}. {fix}")
+    warnings.warn(f"{fault}, so its values are rounded. {fix}", stacklevel=1)

@@ -87,3 +87,35 @@ def unnest(nested: dict[str, Any]) -> Columns:
 
 def cloned(columns: Columns) -> Columns:
     return {key: value.clone() for key, value in columns.items()}
+
+
+def as_batch(columns: Columns) -> TensorDict:
+    return TensorDict(columns, extent(columns), names=[None, "time"])
+
+
+def end_episodes(steps: Columns) -> None:
+    """Mark each env's last step as truncated, in place, unless it ends its episode already."""
+    if TRUNCATED in steps:
+        steps[TRUNCATED][:, -1] |= ~steps[DONE][:, -1]
+    steps[DONE][:, -1] = True
+
+
+class Holding:
+    """The base of a transform that holds each env's newest steps back until the next batch."""
+
+    def __init__(self) -> None:
+        self.held: Columns = {}
+
+    def after_held(self, steps: Columns) -> Columns:
+        return join(self.held, steps, restart="flush()")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"held": nest(cloned(self.held))}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.held = cloned(unnest(state["held"]))
+
+    def release(self) -> TensorDictBase | None:
+        """Return the held steps, and forget them."""
+        held, self.held = self.held, {}
+        return as_batch(held) if held else None

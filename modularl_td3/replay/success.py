@@ -1,6 +1,5 @@
 """A replay buffer of the steps that led to a success, for sparse rewards."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -125,18 +124,7 @@ class SuccessMemory(RingBuffer):
             return self.append({})
         return self.append({key: steps[key][env, time + offset] for key in keys})
 
-    def warn_if_empty(self) -> None:
-        if not len(self):
-            is_default = self.predicate is positive_reward
-            rule = "its reward is above 0" if is_default else "success_predicate says so"
-            warnings.warn(
-                "The success buffer is still empty, so its updates are skipped. A step counts as "
-                f"a success if {rule}. Give a success_predicate that fits this task, such as "
-                "reward == 0 for rewards of -1 and 0.",
-                stacklevel=1,
-            )
-
-    def cut(self) -> None:
+    def cut(self, num_envs: int = 0) -> None:
         """Clear the windows. Call it when the envs were reset without a done flag."""
         self._held = {}
 

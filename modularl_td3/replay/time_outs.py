@@ -1,27 +1,22 @@
 """Leaving out the steps that a time limit cut, for envs that do not report where those led."""
 
-from typing import Any
-
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDictBase
 
 from modularl_td3.columns import Columns
 from modularl_td3.errors import InputError
-from modularl_td3.replay.memories import Memories
 from modularl_td3.replay.steps import (
     DONE,
     TERMINATED,
     TRUNCATED,
-    cloned,
+    Holding,
+    as_batch,
     columns_of,
     extent,
-    join,
-    nest,
-    unnest,
 )
 
 
-class MemoriesWithoutTimeOuts(Memories):
+class DropTimeOuts(Holding):
     """Each episode that timed out is stored as if it had been truncated one step earlier.
 
     The step before the time-out has a true next observation, so n-step windows end there. A copy
@@ -29,33 +24,13 @@ class MemoriesWithoutTimeOuts(Memories):
     The newest step of every env waits for the next batch, which shows whether it was the last.
     """
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self._waiting: Columns = {}
+    def __call__(self, batch: TensorDictBase) -> TensorDictBase:
+        steps = self.after_held(columns_of(batch))
+        steps = _without_time_outs(steps if self.held else _with_true_start(steps))
+        self.held = {key: value[:, -1:] for key, value in steps.items()}
+        return as_batch({key: value[:, :-1] for key, value in steps.items()})
 
-    def store(self, batch: TensorDictBase) -> None:
-        steps = join(self._waiting, columns_of(batch), restart="cut()")
-        steps = _without_time_outs(steps if self._waiting else _with_true_start(steps))
-        self._waiting = {key: value[:, -1:] for key, value in steps.items()}
-        self._pass_on({key: value[:, :-1] for key, value in steps.items()})
-
-    def cut(self, num_envs: int) -> None:
-        if self._waiting:
-            self._pass_on(self._waiting)
-        self._waiting = {}
-        super().cut(num_envs)
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"waiting": nest(cloned(self._waiting))}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        device = self.main.storage.device
-        self._waiting = {k: v.to(device, copy=True) for k, v in unnest(state["waiting"]).items()}
-
-    def _pass_on(self, steps: Columns) -> None:
-        if extent(steps)[1]:
-            super().store(TensorDict(steps, extent(steps), names=[None, "time"]))
+    flush = Holding.release
 
 
 def _timed_out(steps: Columns) -> torch.Tensor:

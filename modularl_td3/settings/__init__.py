@@ -1,1 +1,1 @@
-"""Declaring, parsing and checking a setting. Knows no particular one, and imports no torch."""
+"""The settings in their groups, and how one is declared and checked. Nothing here needs torch."""

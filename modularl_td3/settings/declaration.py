@@ -1,8 +1,10 @@
 """Declaring settings: each is an annotated attribute of a class."""
 
 import inspect
+from collections import ChainMap
 from collections.abc import Callable
 from dataclasses import MISSING, dataclass, field, fields
+from functools import cache
 from types import NoneType, UnionType
 from typing import Any, ClassVar, Union, dataclass_transform, get_args, get_origin, get_type_hints
 
@@ -26,6 +28,8 @@ RULE_KINDS: dict[str, tuple[Any, ...]] = {
 def setting(default: Any, help: str, **limits: Any) -> Any:
     """Declare a setting of a recipe. Its annotation gives its type.
 
+    One that a subclass declares again keeps the limits that it does not name.
+
     Args:
         default: Its value unless one is given. None leaves it to the recipe's `derived`.
         help: What `--help` says of it.
@@ -44,7 +48,8 @@ def setting(default: Any, help: str, **limits: Any) -> Any:
     >>> Penalised.penalty
     0.1
     """
-    return field(default=_hashable(default), metadata={"rule": Rule(help, **limits)})
+    Rule(help, **limits)  # refuses an unknown limit here, where it is written
+    return field(default=_hashable(default), metadata={"help": help, **limits})
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True)
@@ -52,7 +57,6 @@ class Settings:
     """Each subclass is a frozen dataclass. `section` heads its new settings in `--help`."""
 
     section: ClassVar[str]
-    _described: ClassVar[dict[str, Setting]]
 
     def __init_subclass__(cls, section: str | None = None) -> None:
         cls.section = section or cls.__name__
@@ -70,22 +74,23 @@ class Settings:
                 setattr(cls, name, _hashable(vars(cls)[name]))
         cls.__annotations__ = own
         dataclass(frozen=True, kw_only=True)(cls)
-        cls._described = _describe(cls)
+        settings_of(cls)  # refuses a faulty declaration now
 
 
-def settings_of(kind: type[Settings]) -> dict[str, Setting]:
-    return kind._described
+def settings_of(kind: Any) -> dict[str, Setting]:
+    """Return the settings of a recipe's class or of a group."""
+    return _described(kind)
 
 
-def _describe(kind: Any) -> dict[str, Setting]:
-    """A setting that only changes a default keeps its parent's rule."""
+@cache
+def _described(kind: Any) -> dict[str, Setting]:
     described: dict[str, Setting] = {}
     hints = get_type_hints(kind)
     for own in fields(kind):
         name = f"{kind.__name__}.{own.name}"
-        homes = [base for base in kind.__mro__ if own.name in _fields(base)]
-        rules = (_fields(base)[own.name].metadata.get("rule") for base in homes)
-        rule = next(filter(None, rules), Rule("", least=float("-inf")))
+        homes: list[Any] = [base for base in kind.__mro__ if own.name in _fields(base)]
+        declared = ChainMap(*(_fields(base)[own.name].metadata for base in homes))
+        rule = Rule(**declared) if declared else Rule("", least=float("-inf"))
         if own.default is MISSING:
             raise InputError(f"The setting {name} has no default. Give it one, such as None.")
         if own.name in ARGUMENTS:
@@ -101,9 +106,14 @@ def _describe(kind: Any) -> dict[str, Setting]:
         described[own.name] = Setting(
             own.name, own.default, rule, homes[-1].section, **_type(name, hints[own.name])
         )
-        if "rule" in own.metadata:
+        if own.metadata:
             _refuse_idle_rules(name, described[own.name])
     return described
+
+
+def values_of(settings: Any, group: type) -> dict[str, Any]:
+    """Return one group's values, by name."""
+    return {own.name: getattr(settings, own.name) for own in fields(group)}
 
 
 def _refuse_idle_rules(name: str, declared: Setting) -> None:

@@ -8,11 +8,13 @@ from numbers import Integral, Real
 from types import NoneType
 from typing import Any
 
+from modularl_td3.defaults import Usual
 from modularl_td3.errors import InputError
 from modularl_td3.settings.import_names import literal, plain
 from modularl_td3.suggestions import suggest
 
 LARGEST_COUNT = 2**62
+LONGEST_LIST = 1000
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class Setting:
 
     def convert(self, value: Any) -> Any:
         """Return the value in the setting's own type, or say what is wrong with it."""
+        if isinstance(value, Usual):
+            return value
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
         is_plain = isinstance(value, str | Real | list | tuple | NoneType)
@@ -112,6 +116,11 @@ class Setting:
             value = [".".join(map(str, n)) if isinstance(n, tuple | list) else n for n in names]
         if not isinstance(value, Sequence) or isinstance(value, str):
             return None
+        if len(value) > LONGEST_LIST:
+            raise InputError(
+                f"{self.name} has {len(value):,} entries, but may have at most {LONGEST_LIST:,}. "
+                "Shorten it."
+            )
         items = tuple(map(self._item._converted, value))
         return (
             items if None not in items and len(items) == (self.length or len(items) or 1) else None

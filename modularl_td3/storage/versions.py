@@ -43,11 +43,35 @@ def _count_steps_by_weight(state: dict[str, Any]) -> dict[str, Any]:
     return state | {"modules": modules}
 
 
+def _without_idle_clip(settings: dict[str, Any]) -> dict[str, Any]:
+    """Version 2 stored a noise_clip where there was no noise."""
+    is_idle = settings.get("policy_noise") == 0
+    return {name: value for name, value in settings.items() if name != "noise_clip" or not is_idle}
+
+
+def _loop_with_transforms(state: dict[str, Any]) -> dict[str, Any]:
+    """Replay had fixed parts, and an offline run counted its updates in a batch of no steps."""
+    settings, algorithm, batch = state["settings"], dict(state["algorithm"]), state["unlearned"]
+    if (old := algorithm.pop("memories", None)) is not None:
+        transforms = {"Frames": old.get("frames"), "Relabel": old.get("hindsight")}
+        if "waiting" in old:
+            transforms["DropTimeOuts"] = {"held": old["waiting"]}
+        if settings.get("n_steps", 1) > 1:
+            envs = len(old["nstep"]["held"].get("action", ()))
+            transforms["NStep"] = old["nstep"] | {"env_shape": [envs]}
+        transforms = {name: one for name, one in transforms.items() if one is not None}
+        algorithm["replay"] = {"buffers": old["buffers"], "transforms": transforms}
+        algorithm["logged_rows"] = algorithm["log"].pop("rows") if "log" in algorithm else 0
+    pending = 0 if batch is None else batch["action"].shape[:2].numel()
+    settings = _without_idle_clip(settings)
+    return state | {"settings": settings, "algorithm": algorithm, "pending": pending}
+
+
 MIGRATIONS: dict[str, list[Migration]] = {
-    "settings": [_settings_with_flat_images],
+    "settings": [_settings_with_flat_images, _without_idle_clip],
     "policy": [_policy_with_sides],
     "checkpoint": [_checkpoint_with_flat_images],  # in 2, the loop's state has a version of its own
-    "loop": [],
+    "loop": [_loop_with_transforms],
     "learner": [_count_steps_by_weight],
     "agent": [],
 }

@@ -17,6 +17,7 @@ from torchrl.data import Bounded, Categorical, TensorSpec
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from modularl_td3 import checks
+from modularl_td3.collectors.acting import hidden_keys, restarted, under_next
 from modularl_td3.collectors.serving import seed_everything
 from modularl_td3.devices import resolve_device
 from modularl_td3.envs.base import BatchedEnv
@@ -28,10 +29,10 @@ from modularl_td3.envs.make import (
     make_evaluation_env,
 )
 from modularl_td3.errors import InputError, RunError
+from modularl_td3.generators import generators_kept
 from modularl_td3.modules.architecture import Architecture
 from modularl_td3.policies.predicting import architecture_of
 from modularl_td3.policies.video import recording
-from modularl_td3.training.generators import generators_kept
 
 MOST_PARALLEL_EPISODES = 64
 LONG_EPISODE, LONGEST_EPISODE = 10_000, 100_000
@@ -168,19 +169,24 @@ def _first_episodes(
 
 
 def _play_batched(env: BatchedEnv, policy: nn.Module, current: TensorDictBase) -> Steps:
+    hidden = hidden_keys(policy)
     while True:
         observation, reward, terminated, truncated = env.advance(_act(policy, current))
         done = terminated | truncated
         yield reward, done, env.reported_successes
         if done.any():
             observation = env.restart(done)
-        current = TensorDict(observation | {"is_init": done}, batch_size=env.batch_size)
+        state = restarted({key: current[under_next(key)] for key in hidden}, done)
+        current = TensorDict(observation | state | {"is_init": done}, batch_size=env.batch_size)
 
 
 def _play_torchrl(env: EnvBase, policy: nn.Module, current: TensorDictBase) -> Steps:
+    hidden = hidden_keys(policy)
     while True:
         _act(policy, current)
+        state = {key: current[under_next(key)] for key in hidden}
         step, current = env.step_and_maybe_reset(current)
+        current.update(restarted(state, current["is_init"]))
         after = step["next"]
         yield after[env.reward_key], after["done"], partial(success_in, after)
 

@@ -21,7 +21,7 @@ Review = Callable[[dict[str, float]], str | None]
 
 def require_own_names(metrics: Scalars, algorithm: Algorithm) -> None:
     """Refuse a scalar of the loss that would take the place of one of the run's columns."""
-    taken = (*COLUMNS, "eval_success_rate", *algorithm.status_names)
+    taken = dict.fromkeys([*COLUMNS, "eval_success_rate", *algorithm.status_names()])
     for name in metrics:
         if name in taken or name.startswith("info/"):
             raise InputError(

@@ -15,7 +15,7 @@ from modularl_td3.policies.loading import evaluation_policy
 from modularl_td3.policies.predicting import Policy, take_over_episodes
 from modularl_td3.storage.folder import RunFolder
 from modularl_td3.storage.metrics_file import read_metrics
-from modularl_td3.training.algorithms import Algorithm
+from modularl_td3.training.algorithms import Algorithm, Replaying
 from modularl_td3.training.evaluation import Score, score
 
 EVALUATION_SEEDS = 1_000_000  # away from those of the training environments
@@ -49,7 +49,9 @@ class Run:
         self.step = 0
         self.stopping = False
         self.learner = algorithm.learner
-        self.replay_buffer: TensorDictReplayBuffer | None = algorithm.replay_buffer
+        self.replay_buffer: TensorDictReplayBuffer | None = (
+            algorithm.replay.main if isinstance(algorithm, Replaying) else None
+        )
         self._algorithm, self._env, self._seed, self._device = algorithm, env, seed, device
         self._envs_at_once = envs_at_once
         self._latest_copy: Policy | None = None

@@ -233,7 +233,6 @@ def test_an_exception_in_the_env_keeps_its_traceback(base, method, no_compiler):
         ({"policy": lambda _: lambda td: td.set("action", torch.zeros(3))}, r"wrote .*\[3\]"),
         ({"policy": lambda _: lambda td: td.set("action", td["is_init"] + 0)}, "wrote .*int64"),
         ({"policy": lambda _: nn.Linear(1, 1)}, "Wrap it in tensordict.nn.TensorDictModule"),
-        ({"kind": "torchrl", "policy": lambda _: StepsSinceReset()}, "TensorDictPrimer"),
     ],
 )
 def test_bad_input_names_its_fix(options, message):

@@ -12,7 +12,7 @@ from modularl_td3.launch.resolve import resolve
 from modularl_td3.policies.policy_file import read_policy
 from modularl_td3.recipes.catalog import RECIPES
 from modularl_td3.settings.declaration import settings_of
-from modularl_td3.training.checkpoints import Checkpoints
+from modularl_td3.storage.checkpoints import Checkpoints
 from tests.recipes.runs import ROOT, TINY_REPLAY, Walk, assert_same_run
 
 RESET = pytest.mark.filterwarnings("ignore:The environment's state cannot be restored")
@@ -184,7 +184,7 @@ def test_an_absurd_size_is_refused_before_anything_is_built(flags, limit, capsys
     ],
 )
 def test_sizes_that_are_too_much_together_are_refused(settings, culprit, run_tiny):
-    with pytest.raises(InputError, match=f"need at least .* Lower {culprit}"):
+    with pytest.raises(InputError, match=f"at these sizes needs .* Lower {culprit}"):
         run_tiny(**settings)
 
 

@@ -9,11 +9,11 @@ from torchrl.checkpoint import GlobalRNGState
 
 from modularl_td3 import resume, train
 from modularl_td3.cli import main
+from modularl_td3.generators import restore_generators
 from modularl_td3.launch.moving import with_its_simulator
 from modularl_td3.launch.resolve import resolve
+from modularl_td3.storage.checkpoints import Checkpoints
 from modularl_td3.storage.settings_file import read_settings, write_settings
-from modularl_td3.training.checkpoints import Checkpoints
-from modularl_td3.training.generators import restore_generators
 from tests.recipes.runs import CASES, TINY_REPLAY, assert_same_run
 
 EIGHT_GPUS = {"torch_cuda": [torch.full((16,), index, dtype=torch.uint8) for index in range(8)]}

@@ -1,18 +1,21 @@
 """Runs that learn from a data set, alone or beside an environment."""
 
+import io
+
 import gymnasium as gym
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict
 
-from modularl_td3 import InputError, load_policy, resume, train
+from modularl_td3 import InputError, load_policy, load_transitions, resume, train
 from modularl_td3.cli import main
+from modularl_td3.datasets import batches
 from modularl_td3.policies.export import export
 from modularl_td3.policies.policy_file import read_policy
 from modularl_td3.recipes.catalog import RECIPES
 from modularl_td3.recipes.off_policy import OffPolicyRecipe
-from modularl_td3.training import episodes
 from tests.launch.logs import TINY_OFFLINE, write_counting_log, write_log
 from tests.recipes import own
 from tests.recipes.runs import TINY_REPLAY, WINDOW, Walk, assert_same_run
@@ -152,7 +155,7 @@ def test_values_that_run_away_are_reported(offline, recwarn):
 def test_a_mixed_run_gets_the_logs_n_step_returns_and_histories(
     most_rows, mixed, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(episodes, "MOST_ROWS", most_rows)
+    monkeypatch.setattr(batches, "MOST_ROWS", most_rows)
     log = write_counting_log(tmp_path / "counts.npz")
     run = mixed(Walk, dataset=log, n_steps=2, gamma=0.5, history=2, num_envs=2, buffer_size=38)
     assert len(run.replay_buffer) == 5 + 38  # each env's last step waits for its successor
@@ -325,3 +328,60 @@ def test_what_cannot_train_is_refused_before_a_folder_is_made(settings, message,
     with pytest.raises(InputError, match=message):
         offline(**settings)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.filterwarnings("error:The data set")
+@pytest.mark.parametrize("form", ["TensorDict", "DataFrame", "file"])
+def test_a_data_set_in_memory_gives_the_run_of_its_file(form, offline, tmp_path):
+    (file := tmp_path / "log.csv").write_text(TABLE)
+    rows = load_transitions(file, columns=COLUMNS)
+    torch.save(rows.to_dict(), tmp_path / "log.pt")
+    given = {
+        "TensorDict": {"dataset": rows},
+        "DataFrame": {"dataset": pd.read_csv(file, sep=";"), "dataset_columns": COLUMNS},
+        "file": {"dataset": tmp_path / "log.pt"},
+    }[form]
+    whole = offline(dataset=file, dataset_columns=COLUMNS, steps=16, out="whole")
+    resumed = resume(offline(**given).path, steps=16)
+    torch.testing.assert_close(
+        resumed.learner.state_dict(), whole.learner.state_dict(), atol=0, rtol=0
+    )
+    assert (rows == load_transitions(file, columns=COLUMNS)).all()
+
+
+@pytest.mark.parametrize("setting", ["dataset", "prefill"])
+@pytest.mark.parametrize(("order", "sums"), [([0, 1, 2], [2, 3.5, 3]), ([2, 1, 0], [3, 2, 1])])
+def test_rows_get_n_step_returns_only_where_they_follow_on(setting, order, sums, mixed, tmp_path):
+    rows = load_transitions(write_counting_log(tmp_path / "counts.npz"))[order]
+    run = mixed(Walk, **{"dataset": None, setting: rows}, n_steps=2, gamma=0.5)
+    assert run.replay_buffer[:3]["next", "reward"].flatten().tolist() == sums
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda td: td.exclude(("next", "observation")), "both at its root and under 'next'"),
+        (lambda td: td.set("action", torch.zeros(5, 2)), r"'action' has shape \[2\].* is \[1\]"),
+        (lambda td: td.set(("next", "reward"), torch.ones(5, 1) / 0), "row 0.* is infinite"),
+        (lambda td: td.set("action", torch.full((5, 1), 3.0)), "outside the action's bounds"),
+        (lambda td: td.set("steps_to_next_obs", torch.full((5, 1), 2)), "one-step"),
+        (lambda td: td[[1, 0]], "not in order, and have no 'history'"),
+    ],
+)
+def test_prefill_names_the_mismatch(spoil, message, mixed, tmp_path):
+    rows = spoil(load_transitions(write_counting_log(tmp_path / "counts.npz")))
+    with pytest.raises(InputError, match=message):
+        mixed(Walk, dataset=None, prefill=rows, history=2)
+
+
+@pytest.mark.parametrize(
+    ("columns", "actions", "known"),
+    [({}, [3, 3, -1], [1, 0, 0]), ({"next_action": "then"}, [3, 0, 0], [1, 1, 1])],
+)
+def test_rebrac_gets_the_logged_next_actions(columns, actions, known, offline, tmp_path):
+    table = pd.read_csv(io.StringIO(TABLE), sep=";")
+    table["then"] = table.groupby("Run")["Force"].shift(-1)
+    run = offline(recipe="rebrac", dataset=table, dataset_columns=COLUMNS | columns)
+    after = run.replay_buffer[:]["next"]
+    assert after["action"].flatten().tolist() == actions
+    assert after["has_action"].flatten().tolist() == known

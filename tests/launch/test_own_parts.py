@@ -12,9 +12,9 @@ from modularl_td3 import InputError, TD3Recipe, load_policy, resume, train
 from modularl_td3.cli import main
 from modularl_td3.reports.plots import diagnostics
 from modularl_td3.reports.run_groups import find_runs
+from modularl_td3.storage.checkpoints import Checkpoints
 from modularl_td3.storage.metrics_file import read_metrics
 from modularl_td3.storage.settings_file import read_settings, write_settings
-from modularl_td3.training.checkpoints import Checkpoints
 from tests.recipes import own
 from tests.recipes.runs import TINY_REPLAY, Walk, assert_same_run, python
 

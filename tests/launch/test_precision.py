@@ -41,16 +41,16 @@ def test_the_users_precision_comes_back_after_an_error(chosen):
 )
 def test_a_run_on_cuda_allows_it_from_before_its_networks_are_built(given, allowed):
     """Without a GPU, the run can go no further than that."""
-    seen = []
+    seen, task = [], mock.Mock(device=torch.device(given.get("device", "cpu")))
 
     def stop(*_):
         seen.append(MATMUL.allow_tf32)
         raise InterruptedError
 
     with (
-        mock.patch.object(assembly, "resolve_device", torch.device),
-        mock.patch.object(assembly, "make_env", return_value=mock.Mock(batch_size=[1])),
-        mock.patch.object(assembly.Spaces, "of", stop),
+        mock.patch.object(assembly, "describe", return_value=(task, None)),
+        mock.patch.object(assembly, "freeze", lambda recipe, _: (recipe, None)),
+        mock.patch.object(assembly, "build", stop),
         pytest.raises(InterruptedError),
         assembly.assembled(resolve({"env": "Pendulum-v1"} | given)),
     ):

@@ -1,7 +1,8 @@
 import pytest
 
 from modularl_td3 import InputError
-from modularl_td3.launch.resolve import applied, complete, resolve
+from modularl_td3.launch.freeze import completed
+from modularl_td3.launch.resolve import applied, resolve
 from modularl_td3.recipes.catalog import RECIPES
 from modularl_td3.settings.declaration import settings_of
 from tests.recipes.runs import ROOT
@@ -35,7 +36,7 @@ def test_lr_replaces_the_rates_of_both_sides_from_further_down():
 def test_the_applied_settings_resolve_to_themselves(recipe, env):
     dataset = {"dataset": "log.npz"} if getattr(RECIPES[recipe], "offline", False) else {}
     settings = resolve({"env": env, "recipe": recipe} | dataset)
-    values = applied(complete(settings, num_envs=settings.num_envs, threads=2))
+    values = applied(completed(settings, settings.num_envs))
     assert applied(resolve(values | {"preset": False})) == values | {"preset": False}
 
 
@@ -49,6 +50,10 @@ def test_the_applied_settings_resolve_to_themselves(recipe, env):
         ({"ou_theta": 0.1}, "no effect unless exploration is ou"),
         ({"history_heads": 2}, "no effect unless history is above 0"),
         ({"lr": 1, "actor_lr": 1, "critic_lr": 1}, "lr has no effect"),
+        ({"policy_noise": 0, "noise_clip": 0.3}, "no effect unless policy_noise is above 0"),
+        ({"recipe": "td7", "tau": 0.5}, "no effect unless .*target_every"),
+        ({"workers": 0, "ray_address": "local"}, "no effect unless workers is above 0"),
+        ({"recipe": "td3-modern", "num_critics": 1, "pessimism": 1}, "num_critics is above 1"),
         ({"gamma": 1.5}, "at most 1"),
         ({"lr": float("nan")}, "finite number"),
         ({"steps": 1.5}, "whole number"),

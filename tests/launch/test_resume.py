@@ -14,9 +14,9 @@ import torch
 from modularl_td3 import InputError, RunError, resume, train
 from modularl_td3.recipes.catalog import RECIPES
 from modularl_td3.storage import versions
+from modularl_td3.storage.checkpoints import Checkpoints
 from modularl_td3.storage.metrics_file import read_metrics
 from modularl_td3.storage.settings_file import read_settings, write_settings
-from modularl_td3.training.checkpoints import Checkpoints
 from tests.recipes.runs import CASES, ROOT, TINY_REPLAY, Walk, assert_same_run, python
 
 RESUME_ALL = "import sys, modularl_td3 as m; [m.resume(path, steps=160) for path in sys.argv[1:]]"

@@ -11,9 +11,9 @@ from torchrl.record import CSVLogger
 
 from modularl_td3 import InputError, RunError, load_policy, make_env, resume, train
 from modularl_td3.policies.policy_file import read_policy
+from modularl_td3.storage.checkpoints import Checkpoints
 from modularl_td3.storage.metrics_file import read_metrics
 from modularl_td3.training import evaluation
-from modularl_td3.training.checkpoints import Checkpoints
 from tests.recipes.runs import CASES, TINY, TINY_REPLAY, Walk, assert_same_run
 
 
@@ -203,7 +203,7 @@ def huge_env():
         ({"env": OldGym}, "does not follow Gymnasium's API"),
         ({"bf16": True}, "bf16 is for CUDA"),
         ({"env": huge_env, "buffer_size": 1_000_000}, r"needs [\d,]+ bytes.* free"),
-        ({"prefill": TensorDict(observation=torch.zeros(5, 2), batch_size=[5])}, r"shape \[2\]"),
+        ({"prefill": TensorDict(observation=torch.zeros(5, 2), batch_size=[5])}, "under 'next'"),
     ],
 )
 def test_what_cannot_run_is_refused_before_a_folder_is_made(settings, message, run_tiny, tmp_path):
@@ -220,3 +220,30 @@ def test_a_run_is_neither_overwritten_nor_written_twice(run_tiny):
     run_tiny(callback=intrude)
     with pytest.raises(InputError, match="already holds a run"):
         run_tiny()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "settings"),
+    [
+        (lambda env, count: setattr(env, "observation_space", gym.spaces.Text(3)), {}),
+        (lambda env, count: setattr(env, "action_space", gym.spaces.Box(0, count, (1,))), {}),
+        (lambda env, count: None, {"recipe": "dqn"}),
+        (lambda env, count: None, {"actor": lambda _: None}),
+        (lambda env, count: 1 / (count - 3), {}),
+    ],
+)
+def test_a_run_that_is_refused_closes_the_envs_that_it_opened(spoil, settings, run_tiny):
+    opened = []
+
+    class Counted(Walk):
+        def __init__(self):
+            super().__init__()
+            spoil(self, len(opened) + 1)
+            opened.append(self)
+
+        def close(self):
+            opened.remove(self)
+
+    with pytest.raises((InputError, ZeroDivisionError)):
+        run_tiny(env=Counted, num_envs=3, **settings)
+    assert not opened

@@ -89,8 +89,8 @@ def test_a_file_says_all_that_is_needed_to_run_it(tmp_path, name, opened):
 def test_a_discrete_action_and_a_policy_outside_its_run(tmp_path):
     architecture = Architecture(observations=(Entry("observation", (4,)),), num_actions=3)
     write_settings(tmp_path / "settings.toml", {"env": "CartPole-v1"})
-    assert describe(architecture, tmp_path / "best-policy.td3")["env"] == "CartPole-v1"
-    description = describe(architecture, tmp_path / "copied.td3")
+    assert describe(architecture, (), tmp_path / "best-policy.td3", {})["env"] == "CartPole-v1"
+    description = describe(architecture, (), tmp_path / "copied.td3", {})
     assert description["env"] is None
     assert description["outputs"] == [
         {"name": "action", "shape": ["batch"], "dtype": "int64", "low": 0, "high": 2}

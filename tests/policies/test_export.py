@@ -112,13 +112,17 @@ def test_an_export_that_cannot_be_made_says_why_and_leaves_no_file(tmp_path, mon
     assert list(tmp_path.iterdir()) == [path]
 
 
+def starting(architecture):
+    return TensorDictModule(torch.mul, ["observation", "is_init"], ["action"])
+
+
 def branching(architecture):
     return TensorDictModule(lambda x: x if x.sum() > 0 else -x, ["observation"], ["action"])
 
 
 @pytest.mark.parametrize(
     ("actor", "message"),
-    [(actors.recurrent, "reads recurrent_state, is_init"), (branching, "cannot trace the actor")],
+    [(starting, "reads is_init"), (branching, "cannot trace the actor")],
 )
 def test_an_actor_that_cannot_stand_alone_is_named(tmp_path, actor, message):
     save_policy(tmp_path / "policy.td3", actor, continuous(), actor(continuous()))

@@ -10,8 +10,8 @@ import torch
 from gymnasium.spaces import Box
 from torch.utils._pytree import tree_flatten
 
+from modularl_td3.storage.checkpoints import Checkpoints
 from modularl_td3.storage.metrics_file import read_metrics
-from modularl_td3.training.checkpoints import Checkpoints
 
 ROOT = Path(__file__).parents[2]
 TINY = {
@@ -42,6 +42,7 @@ CASES = {
         "noise_decay_steps": 100,
     },
     "td3-bc": TINY_REPLAY | {"env": "Pendulum-v1", "offline": False},
+    "rebrac": TINY_REPLAY | {"env": "Pendulum-v1", "offline": False, "n_steps": 2},
     "fast-td3": TINY_REPLAY | {"env": "MountainCarContinuous-v0", "num_envs": 4, "atoms": 11},
     "td7": TINY_REPLAY
     | {
@@ -90,7 +91,7 @@ def assert_same_run(path, other):
     """Bit for bit: the last checkpoints, and all metrics but the clock's."""
     states = [Checkpoints(folder / "checkpoints").load() for folder in (path, other)]
     (ours, structure), (theirs, expected) = (
-        tree_flatten({part: state[part] for part in ("step", "algorithm", "collector")})
+        tree_flatten({part: state.get(part) for part in ("step", "algorithm", "collector")})
         for state in states
     )
     assert structure == expected

@@ -93,9 +93,9 @@ def test_it_trains_compiled_as_it_does_eagerly(tmp_path):
 @pytest.mark.parametrize(
     ("env", "settings", "message"),
     [
-        ("Pendulum-v1", {"frame_stack": 4}, "frame_stack has no effect, as .* no image"),
-        (Stripe, {"image_shift": 1, "flat_images": True}, "no effect with flat_images"),
-        (Stripe, {"frame_stack": 2, "history": 4}, "no effect with a history"),
+        ("Pendulum-v1", {"frame_stack": 4}, "frame_stack has no effect unless .* is an image"),
+        (Stripe, {"image_shift": 1, "flat_images": True}, "unless flat_images is false"),
+        (Stripe, {"frame_stack": 2, "history": 4}, "unless history is 0"),
         (Stripe, {"image_shift": 8}, "A shift of 8 pixels would move half of 'camera'"),
     ],
 )

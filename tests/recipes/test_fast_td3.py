@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from modularl_td3.envs.mujoco import TASKS
-from modularl_td3.launch.resolve import complete, resolve
+from modularl_td3.launch import freeze
+from modularl_td3.launch.resolve import resolve
 from modularl_td3.launch.stored import saved_settings
 
 AMPERE, TURING = (8, 0), (7, 5)
@@ -15,7 +16,7 @@ AMPERE, TURING = (8, 0), (7, 5)
 def completed(env="HalfCheetah-v5", capability=AMPERE, **given):
     recipe = resolve({"env": env, "recipe": "fast-td3"} | given)
     with mock.patch("torch.cuda.get_device_capability", return_value=capability):
-        return complete(recipe, num_envs=recipe.num_envs, threads=1)
+        return freeze.completed(recipe, recipe.num_envs)
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ from unittest import mock
 import pytest
 import torch
 
+from modularl_td3 import make_env
 from modularl_td3.launch.assembly import assembled
 from modularl_td3.launch.resolve import resolve
-from modularl_td3.recipes.spaces import Spaces
 from modularl_td3.training.monitor import Monitor
 from tests.device_check import StaysOnDevice
 from tests.envs.toys import no_host_syncs
@@ -18,6 +18,7 @@ WIRINGS = [
     TINY_REPLAY | {"env": "Pendulum-v1", "num_envs": 2, "n_steps": 3, "replay": "prioritized"},
     CASES["fast-td3"] | {"recipe": "fast-td3"},
     CASES["fast-td3"] | {"recipe": "fast-td3", "env": "Pendulum-v1"} | WINDOW,
+    TINY_REPLAY | {"env": "PendulumNoVel-v1", "recurrent": "gru", "sequence_length": 4},
     CASES["ddpg"] | {"recipe": "ddpg", "backend": "batched"},
     CASES["dqn"] | {"recipe": "dqn", "backend": "batched"},
     CASES["ppo-transformer"] | {"recipe": "ppo-transformer"},
@@ -25,21 +26,25 @@ WIRINGS = [
 
 
 def advance(assembly, batches):
-    collector, algorithm = assembly.collector, assembly.algorithm
-    monitor = Monitor(collector.num_envs, ["observation"], assembly.spaces.device)
+    experience, algorithm = assembly.experience, assembly.algorithm
+    monitor = Monitor(experience.collector.num_envs, ["observation"], assembly.task.device)
     for step in range(20, 20 * batches + 1, 20):
-        batch = collector.collect(20)
-        monitor.watch_batch(batch, step)
-        for metrics in algorithm.learn(batch, step):
+        monitor.watch_batch(experience.collect(20), step)
+        for metrics in algorithm.learn(experience.take(), step - 20, step):
             monitor.watch_metrics(metrics, step)
 
 
 @pytest.mark.parametrize("settings", WIRINGS)
 def test_on_the_meta_device(settings):
     with assembled(resolve(settings)) as on_cpu:  # the bounds cannot be read from `meta`
-        spaces = replace(on_cpu.spaces, device=torch.device("meta"))
+        task = replace(on_cpu.task, device=torch.device("meta"))
+
+    def describe(recipe, pretrained, saved, cleanup):
+        options = {"num_envs": recipe.num_envs, "backend": recipe.backend, "device": "meta"}
+        return replace(task, env=make_env(recipe.env, **options)), None
+
     with (
-        mock.patch.object(Spaces, "of", lambda env, *_: replace(spaces, env=env)),
+        mock.patch("modularl_td3.launch.assembly.describe", describe),
         # TorchRL's Bounded and its PPO loss each read a tensor as they are built.
         mock.patch("torch.allclose", return_value=False),
         mock.patch.object(torch.Tensor, "__bool__", lambda flag: flag.is_meta or bool(flag.item())),

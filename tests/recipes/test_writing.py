@@ -11,9 +11,7 @@ import torch
 
 import modularl_td3 as td3
 from modularl_td3.launch.resolve import resolve
-from modularl_td3.modules.architecture import ACTIVATIONS
 from modularl_td3.recipes.catalog import RECIPES
-from modularl_td3.settings.declaration import settings_of
 from tests.recipes.own import Weighted
 from tests.recipes.runs import CASES, ROOT, TINY_REPLAY
 
@@ -43,8 +41,13 @@ def test_a_recipe_uses_only_public_names(file):
             assert not hasattr(td3.TD3Recipe, node.name) or f"`{node.name}" in manual
 
 
-def test_every_activation_can_be_chosen():
-    assert settings_of(td3.Recipe)["activation"].rule.choices == ACTIVATIONS
+def test_a_setting_that_is_declared_again_keeps_its_limits():
+    class Short(td3.TD3Recipe):
+        gamma: float = td3.setting(0.9, "a shorter horizon", least=0.5)
+
+    for gamma in 0.4, 1.1:
+        with pytest.raises(td3.InputError, match=r"at least 0\.5 and at most 1"):
+            resolve({"env": "Ant-v5", "recipe": Short, "gamma": gamma})
 
 
 def test_a_subclass_changes_a_default_adds_a_setting_and_swaps_the_loss(tmp_path):

@@ -8,6 +8,10 @@ import torch
 from hypothesis import strategies as st
 from tensordict import TensorDict
 
+from modularl_td3.replay.pipeline import Replay
+from modularl_td3.settings.declaration import settings_of
+from modularl_td3.settings.replay import ReplaySettings
+
 
 @dataclass
 class Stream:
@@ -107,3 +111,11 @@ def through_disk(state):
     torch.save(state, file)
     file.seek(0)
     return torch.load(file, weights_only=True)
+
+
+def make_replay(example, relabel=None, **given):
+    """Takes the settings and the other arguments of `Replay` alike."""
+    settings = {name: given.pop(name) for name in given.keys() & settings_of(ReplaySettings).keys()}
+    settings["hindsight"] = relabel.goals if relabel else 0
+    given = {"capacity": 100, "batch_size": 4, "gamma": 0.5, "hindsight": relabel} | given
+    return Replay(ReplaySettings(**settings), example, **given)

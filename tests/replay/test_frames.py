@@ -1,23 +1,20 @@
-"""Memories that number their frames give the rows of memories that keep whole images."""
+"""A replay that numbers its frames gives the rows of one that keeps whole images."""
 
 import pytest
 import torch
 from tensordict import TensorDict
 
-from modularl_td3 import Architecture, HistoryWindow, InputError, PrioritizedSampler, UpdateSchedule
+from modularl_td3 import Architecture, HistoryWindow, InputError
 from modularl_td3.columns import flat
 from modularl_td3.modules.entries import Entry
 from modularl_td3.modules.shifts import RandomShift
-from modularl_td3.replay import memories as module
-from modularl_td3.replay.frames import Camera, Frames
-from modularl_td3.replay.frames import numbered as stored_row
+from modularl_td3.replay import pipeline as module
+from modularl_td3.replay.frames import Camera, Cameras, Frames
 from modularl_td3.replay.hindsight import Hindsight
-from modularl_td3.replay.memories import Cameras, Memories, Recent, Success
-from modularl_td3.replay.time_outs import MemoriesWithoutTimeOuts
 from tests.device_check import StaysOnDevice
+from tests.replay.streams import make_replay
 
 IMAGE = ("eye", "rgb")
-EVERY_STEP = UpdateSchedule(1)
 
 
 def stream(num_envs, length, depth, ending, seed=0, side=16):
@@ -46,22 +43,21 @@ def stream(num_envs, length, depth, ending, seed=0, side=16):
     return window.add_next(torch.stack([window(step) for step in steps.unbind(1)], dim=1))
 
 
-def build(steps, *, by_number, kind=Memories, capacity=40, goals=0, **options):
+def build(steps, *, by_number, capacity=40, goals=0, **options):
     camera = Camera(IMAGE, "eye_rgb_frames" if "eye_rgb_frames" in steps else None)
     cameras = Cameras([camera], len(steps)) if by_number else None
     if goals:
         n_steps = options.get("n_steps", 1)
-        options["hindsight"] = Hindsight(
+        options["relabel"] = Hindsight(
             lambda a, d, _: a - 0.8, goals=goals, n_steps=n_steps, longest=6
         )
-    options |= {"capacity": capacity, "batch_size": 4, "schedule": EVERY_STEP, "gamma": 0.9}
-    return kind(steps[0, 0], cameras=cameras, **options)
+    return make_replay(steps[0, 0], cameras=cameras, capacity=capacity, **options)
 
 
 def assert_same_rows(numbered, whole):
-    for name in ("main", "recent", "success"):
-        if (buffer := getattr(whole, name)) is not None and len(buffer):
-            assert (getattr(numbered, name)[:] == buffer[:]).all(), name
+    for name, (buffer, *_) in whole.buffers.items():
+        if len(buffer):
+            assert (numbered.buffers[name].buffer[:] == buffer[:]).all(), name
 
 
 @pytest.mark.parametrize("depth", [1, 3])
@@ -70,9 +66,10 @@ def assert_same_rows(numbered, whole):
     "options",
     [
         {},
-        {"n_steps": 3, "recent": Recent(EVERY_STEP, 0.5), "success": Success(EVERY_STEP, 300, 3)},
+        {"n_steps": 3, "recent_updates_per_step": 1, "recent_share": 0.5}
+        | {"success_updates_per_step": 1, "success_size": 300, "success_window": 3},
         {"n_steps": 2, "goals": 2},
-        {"kind": MemoriesWithoutTimeOuts},
+        {"drop_time_outs": True},
     ],
     ids=["plain", "further", "hindsight", "time-outs"],
 )
@@ -81,12 +78,12 @@ def test_rows_are_the_same_across_wraps_cuts_and_resumes(depth, ending, size, op
     steps = stream(3, 100, depth, ending)
     whole, numbered = (build(steps, by_number=flag, **options) for flag in (False, True))
     for count, part in enumerate(steps.split(size, dim=1)):
-        for memories, piece in (whole, 2), (numbered, size):  # they draw the same goals
+        for replay, piece in (whole, 2), (numbered, size):  # they draw the same goals
             torch.manual_seed(count)
             for some in part.split(piece, dim=1):
-                memories.store(some)
+                replay.store(some)
             if count == 5:
-                memories.cut(3)
+                replay.cut(3)
         if count % 9 == 0:
             state, numbered = numbered.state_dict(), build(steps, by_number=True, **options)
             numbered.load_state_dict(state)
@@ -99,42 +96,36 @@ def test_transitions_in_any_order_and_another_number_of_envs_keep_their_frames(m
     steps, log = stream(3, 30, 3, 0.1), stream(1, 10, 3, 0.1, seed=1)
     shuffled = stream(2, 10, 3, 0.1, seed=2).flatten()[torch.randperm(20)]
     both = [build(steps, by_number=flag) for flag in (True, False)]
-    for memories in both:
-        memories.prefill(shuffled)
-        memories.store(log)
-        memories.cut(1)
+    for replay in both:
+        replay.store(shuffled[None].set(("next", "done"), torch.ones(1, 20, 1).bool()))
+        replay.store(log)
+        replay.cut(1)
     for part in steps.split(2, dim=1):
         assert_same_rows(*both)
-        for memories in both:
-            memories.store(part)
+        for replay in both:
+            replay.store(part)
 
 
 def test_each_frame_is_kept_about_once():
     steps = stream(2, 500, 3, ending=0.02, side=32)
-    memories = build(steps, by_number=True, capacity=1000, n_steps=3)
+    replay = build(steps, by_number=True, capacity=1000, n_steps=3)
     for part in steps.split(25, dim=1):
-        memories.store(part)
-    saved = torch.utils._pytree.tree_leaves(memories.state_dict())
+        replay.store(part)
+    saved = torch.utils._pytree.tree_leaves(replay.state_dict())
     kept = sum(value.untyped_storage().nbytes() for value in saved if torch.is_tensor(value))
     assert 1 < kept / (1000 * 32 * 32) < 1.15
 
 
-def test_transitions_without_their_stacks_are_told_of_the_ways_out():
-    steps = stream(1, 4, 3, 0)
-    with pytest.raises(InputError, match=r"no 'eye_rgb_frames'.*dataset, or set frame_stack to 1"):
-        build(steps, by_number=True).prefill(steps[0].exclude("eye_rgb_frames"))
-
-
 def test_a_buffer_that_cannot_fit_is_refused_before_its_priorities_are_allocated(monkeypatch):
-    monkeypatch.setattr("modularl_td3.replay.room._room_in_container", lambda: 2**26)
+    monkeypatch.setattr("modularl_td3.memory.free_memory", lambda _: 2**26)
     monkeypatch.delattr("modularl_td3.replay.prioritized.SumTree")
-    options = {"capacity": 10**6, "sampler": PrioritizedSampler.lap(10**6)}
-    with pytest.raises(InputError, match="A replay buffer of 1,000,000 transitions"):
+    options = {"capacity": 10**6, "replay": "lap", "priority_alpha": 0.4}
+    with pytest.raises(InputError, match="A replay buffer of 1,000,000 rows"):
         build(stream(1, 2, 1, 0), by_number=False, **options)
 
 
 def test_frames_that_cannot_fit_are_refused_before_any_is_stored(monkeypatch):
-    monkeypatch.setattr("modularl_td3.replay.room._room_in_container", lambda: 2**29)
+    monkeypatch.setattr("modularl_td3.memory.free_memory", lambda _: 2**29)
     steps = stream(1, 2, 3, 0, side=84)
     build(steps, by_number=True, capacity=50_000)  # whole stacks would take 2.8 GB
     with pytest.raises(InputError, match=r"frames of 103,076 steps, needs .*0\.7 GiB.*buffer_size"):
@@ -148,6 +139,6 @@ def test_sampling_frames_and_shifting_them_never_needs_the_host():
     shift = RandomShift(
         Architecture(observations=(Entry(IMAGE, (16, 16), "uint8"),), frame_stack=3)
     )
-    rows = TensorDict(stored_row(cameras, example)).expand(4).to("meta")
+    rows = TensorDict(Cameras(cameras, 1).numbered(example)).expand(4).to("meta")
     with StaysOnDevice():
-        assert shift(frames(rows))["next", "eye_rgb_frames"].shape == (4, 3, 16, 16)
+        assert shift(frames.restore(rows))["next", "eye_rgb_frames"].shape == (4, 3, 16, 16)

@@ -8,11 +8,10 @@ import pytest
 import torch
 from tensordict import TensorDict
 
-from modularl_td3 import Architecture, HistoryWindow, InputError, UpdateSchedule
+from modularl_td3 import Architecture, HistoryWindow, InputError
 from modularl_td3.modules.entries import Entry
 from modularl_td3.replay.hindsight import Hindsight
-from modularl_td3.replay.memories import Memories
-from modularl_td3.replay.prioritized import PrioritizedSampler
+from tests.replay.streams import make_replay
 
 FAR = -7.0  # the real goal, which is never reached
 pytestmark = pytest.mark.filterwarnings("error:A step's reward")
@@ -145,10 +144,9 @@ def test_memories_wrap_and_resume_bit_for_bit():
     steps = stream(3, 60)
 
     def memories():
-        options = {"capacity": 20, "batch_size": 4, "schedule": UpdateSchedule(1), "gamma": 0.5}
         hindsight = Hindsight(reward, reached, goals=3, n_steps=2, gamma=0.5)
-        sampler = PrioritizedSampler.lap(80)
-        return Memories(steps[0, 0], **options, n_steps=2, hindsight=hindsight, sampler=sampler)
+        priorities = {"replay": "lap", "priority_alpha": 0.4}
+        return make_replay(steps[0, 0], hindsight, capacity=20, n_steps=2, **priorities)
 
     kept = []
     for resumes in False, True:

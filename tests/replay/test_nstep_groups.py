@@ -3,8 +3,7 @@ import torch
 from tensordict import TensorDict
 from torchrl.objectives.value import TD0Estimator
 
-from modularl_td3 import InputError, NStep, UpdateSchedule
-from modularl_td3.replay.memories import Memories
+from modularl_td3 import InputError, NStep
 
 REWARD, STEPS = ("next", "agents", "reward"), "steps_to_next_obs"
 
@@ -85,16 +84,3 @@ def test_other_names_are_given_as_reward_keys():
         NStep(3, 0.5, reward_keys=["price"])(batch)
     with pytest.raises(InputError, match="must be a list"):
         NStep(3, 0.5, reward_keys=("agents", "reward"))
-
-
-def test_memories_store_a_groups_returns():
-    batch = team().set(("next", "reward"), torch.ones(1, 4, 1))
-    batch["next", "terminated"] = batch["next", "done"]
-    sizes = {"capacity": 8, "batch_size": 2, "schedule": UpdateSchedule(1)}
-    memories = Memories(batch[0, 0], gamma=0.5, n_steps=3, **sizes)
-    memories.store(batch)
-    memories.prefill(batch[0, :1])
-    rows = memories.main[:]
-    assert rows["agents"].shape == (3, 2)
-    assert rows[REWARD][:, 0, 0].tolist() == [1.75, 1.75, 1]
-    assert rows["agents", STEPS][:, 0, 0].tolist() == [3, 3, 1]

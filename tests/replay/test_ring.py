@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tensordict import TensorDict
 
+from modularl_td3 import memory as room
 from modularl_td3.errors import InputError
-from modularl_td3.replay import room
 from modularl_td3.replay.ring import RecentMemory
 from tests.replay.streams import ring, slots, streams, through_disk
 
@@ -62,12 +62,12 @@ def test_refuses_what_does_not_fit():
 
 
 def test_a_containers_limit_counts(tmp_path, monkeypatch):
-    monkeypatch.setattr(room, "CONTAINER_LIMIT", tmp_path / "memory.max")
-    room.CONTAINER_LIMIT.write_text("max\n")
-    room.require_room(10**6, torch.device("cpu"), what="It")
-    room.CONTAINER_LIMIT.write_text("1000000\n")
+    monkeypatch.setattr(room, "CONTAINER_LIMITS", [tmp_path / "gone", limit := tmp_path / "max"])
+    limit.write_text("max\n")
+    room.require_memory(10**6, torch.device("cpu"), what="It")
+    limit.write_text("1000000\n")
     with pytest.raises(InputError, match="needs 1,000,000 bytes"):
-        room.require_room(10**6, torch.device("cpu"), what="It")
+        room.require_memory(10**6, torch.device("cpu"), what="It")
 
 
 def _rewards(*values):

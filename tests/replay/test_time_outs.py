@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tensordict import TensorDict
 
-from modularl_td3 import InputError, UpdateSchedule
-from modularl_td3.replay.time_outs import MemoriesWithoutTimeOuts
+from modularl_td3 import InputError
+from tests.replay.streams import make_replay
 
 
 def stream(*envs):
@@ -18,17 +18,17 @@ def stream(*envs):
 
 
 def stored(steps, n_steps=1, length=1):
-    """Every batch goes to new memories, which take over the state."""
-    options = {"capacity": 99, "batch_size": 1, "gamma": 0.5, "schedule": UpdateSchedule(1)}
+    """Every batch goes to a new replay, which takes over the state."""
+    options = {"drop_time_outs": True}
     state = None
     for batch in steps.split(length, dim=1):
-        memories = MemoriesWithoutTimeOuts(steps[0, 0], n_steps=n_steps, **options)
+        replay = make_replay(steps[0, 0], n_steps=n_steps, **options)
         if state:
-            memories.load_state_dict(state)
-        memories.store(batch)
-        state = memories.state_dict()
-    memories.cut(len(steps))
-    return memories.main[:].apply(torch.flatten)
+            replay.load_state_dict(state)
+        replay.store(batch)
+        state = replay.state_dict()
+    replay.cut(len(steps))
+    return replay.main[:].apply(torch.flatten)
 
 
 def test_windows_end_before_the_time_out_and_bootstrap():
@@ -58,10 +58,10 @@ def test_nothing_but_time_outs_is_named():
 
 def test_only_the_first_batch_reads_the_host():
     steps = stream("..t.")
-    options = {"capacity": 9, "batch_size": 1, "gamma": 0.5, "schedule": UpdateSchedule(1)}
-    first = MemoriesWithoutTimeOuts(steps[0, 0], **options)
+    options = {"drop_time_outs": True}
+    first = make_replay(steps[0, 0], **options)
     first.store(steps[:, :1])
-    memories = MemoriesWithoutTimeOuts(steps[0, 0], device="meta", **options)
-    memories.load_state_dict(first.state_dict())
-    memories.store(steps[:, 1:].to("meta"))  # which has no values to read
-    assert len(memories.main) == 3
+    replay = make_replay(steps[0, 0], device="meta", **options)
+    replay.load_state_dict(first.state_dict())
+    replay.store(steps[:, 1:].to("meta"))  # which has no values to read
+    assert len(replay.main) == 3

@@ -6,8 +6,8 @@ from modularl_td3.agents import saving
 from modularl_td3.errors import InputError
 from modularl_td3.policies.policy_file import read_policy, write_policy
 from modularl_td3.storage import versions
+from modularl_td3.storage.checkpoints import Checkpoints
 from modularl_td3.storage.settings_file import read_settings, write_settings
-from modularl_td3.training.checkpoints import Checkpoints
 from tests.recipes.runs import ROOT
 
 # How to write some contents and read them back, and where a migration finds them.

@@ -51,9 +51,8 @@ class GymnasiumEnvs(GymnasiumAdapter):
             self.rewards[row] = reward
             self.terminations[row], self.truncations[row] = terminated, truncated
             self._write(row, observation)
-            scalars = {}
-            if info and isinstance(info, Mapping):
-                self.info_means.add(scalars := scalars_of(info))
+            scalars = scalars_of(info) if info and isinstance(info, Mapping) else {}
+            self.info_means.add(scalars)
             if terminated or truncated:
                 ended, self._successes[row] = True, success_in(scalars)
         return ended

@@ -28,11 +28,7 @@ def adapt_vector_env(env: VectorEnv, device: torch.device | str = "cpu") -> Gymn
     env = allow_masked_resets(env)
     if type(env) is SyncVectorEnv:  # only a loop: stepping its members is quicker, and savable
         return GymnasiumEnvs(env.envs, device)
-    try:
-        return GymnasiumVectorEnv(env, device)
-    except InputError:
-        env.close()
-        raise
+    return GymnasiumVectorEnv(env, device)
 
 
 class GymnasiumVectorEnv(GymnasiumAdapter):

@@ -25,23 +25,22 @@ from modularl_td3.leaves import leaves
 _in_use: WeakValueDictionary[int, "SimulatorEnv"] = WeakValueDictionary()  # by the simulator's id
 
 
+class InUse(InputError):
+    """The environment has another user, and so must be left open."""
+
+
 def adapt_simulator(candidate: Any, device: torch.device, **options: Any) -> "SimulatorEnv | None":
     """Return None for anything else. Only a reset tells a simulator from its NumPy wrapper."""
     if any(attribute(candidate, n) is None for n in ("num_envs", "device", "single_action_space")):
         return None
     if id(unwrapped(candidate)) in _in_use:
-        raise InputError(
+        raise InUse(
             "the env function returned a simulator that is still in use, whose episodes a second "
             "user would break. Build a new one per call, or set eval_every to 0."
         )
     observation = _first(candidate.reset())
-    if not has_tensors(observation):
-        return None
-    try:
-        return SimulatorEnv(candidate, observation, device, **options)
-    except InputError:
-        candidate.close()  # or a simulator that allows one instance could not be built again
-        raise
+    is_simulator = has_tensors(observation)
+    return SimulatorEnv(candidate, observation, device, **options) if is_simulator else None
 
 
 class SimulatorEnv(BatchedEnv):

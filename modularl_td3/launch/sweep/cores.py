@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 import psutil
 
-from modularl_td3.console import muted
-from modularl_td3.launch.resolve import complete
+from modularl_td3.launch.threads import useful_threads
 from modularl_td3.recipes.base import Recipe
 
 
@@ -21,9 +20,8 @@ def cores_of(recipe: Recipe) -> int:
     """Those that the run takes when it is alone. With fewer threads it might round otherwise."""
     limit = os.environ.get("OMP_NUM_THREADS", "")
     threads = int(limit) if limit.isdecimal() and int(limit) else usable_cores()
-    with muted():
-        recipe = complete(recipe, num_envs=recipe.num_envs or 1, threads=threads)
-    return max(recipe.threads or 1, recipe.workers or 0)  # the learner waits for its workers
+    threads = recipe.threads or min(threads, useful_threads(recipe))
+    return max(threads, recipe.workers or 0)  # the learner waits for its workers
 
 
 def jobs_here(recipes: Sequence[Recipe], jobs: int | None) -> int:

@@ -42,7 +42,9 @@ def next_state(
         if batch.get(key, None) is not None:
             require(batch, ("next", key))
     state = require(batch, "next").select(*keys, strict=False)
-    return state.set("is_init", require(batch, "is_init")) if starts else state
+    if starts:
+        state["is_init"] = require(batch, "is_init") | batch.get(("next", "is_init"), False)
+    return state
 
 
 def joined(batch: TensorDictBase, after: TensorDictBase, keys: list[NestedKey]) -> TensorDictBase:

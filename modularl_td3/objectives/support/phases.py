@@ -9,7 +9,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from modularl_td3 import defaults
-from modularl_td3.objectives.phase import Phase, Usual
+from modularl_td3.objectives.phase import Phase
 from modularl_td3.objectives.support.sharing import one_call
 
 Result = tuple[Tensor, dict[str, Tensor]]
@@ -19,7 +19,7 @@ def td3_phases(loss: Any, usual_forward: Any) -> list[Phase]:
     """A subclass's own `forward` may add to either loss, so it takes the two methods' place."""
     own = inspect.unwrap(type(loss).forward) is not inspect.unwrap(usual_forward)
     critic, actor = (partial(_weights, loss, side) for side in ("critics", "actor"))
-    every = Usual(defaults.POLICY_DELAY)
+    every = defaults.POLICY_DELAY
     return [
         Phase("critic", partial(_critic_objective, loss, own), critic),
         Phase(

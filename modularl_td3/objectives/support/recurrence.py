@@ -24,8 +24,8 @@ def recurrent_layers(layers: Iterable[nn.Module]) -> list[nn.Module]:
 
 
 @contextmanager
-def unrolling(layers: Iterable[nn.Module]) -> Iterator[None]:
-    """Make the recurrent layers run along time: traceably, unless `forward` is their own."""
+def unrolling(layers: Iterable[nn.Module], *, along_time: bool = True) -> Iterator[None]:
+    """Make recurrent layers run along time, or one step: traceably, unless `forward` is theirs."""
     layers, changed = recurrent_layers(layers), []
     for layer in layers:
         is_known = type(layer).forward in (GRUModule.forward, LSTMModule.forward)
@@ -33,7 +33,7 @@ def unrolling(layers: Iterable[nn.Module]) -> Iterator[None]:
             layer.__dict__["forward"] = partial(_forward, layer)
             changed.append(layer)
     try:
-        with set_recurrent_mode(True) if layers else nullcontext():
+        with set_recurrent_mode(along_time) if layers else nullcontext():
             yield
     finally:
         for layer in changed:
@@ -42,7 +42,8 @@ def unrolling(layers: Iterable[nn.Module]) -> Iterator[None]:
 
 def _forward(layer: Any, batch: TensorDictBase) -> TensorDictBase:
     rnn = layer.gru if isinstance(layer, GRUModule) else layer.lstm
-    if batch.ndim < 2 or not layer.recurrent_mode or rnn.bidirectional or rnn.proj_size:
+    is_step = not layer.recurrent_mode
+    if (batch.ndim < 2 and not is_step) or rnn.bidirectional or rnn.proj_size:
         return type(layer).forward(layer, batch)
 
     input_key, *state_keys = (key for key in layer.in_keys if key != "is_init")
@@ -50,6 +51,9 @@ def _forward(layer: Any, batch: TensorDictBase) -> TensorDictBase:
     starts = batch["is_init"].reshape(*batch.shape, 1)
     empty = values.new_zeros(*batch.shape, rnn.num_layers, rnn.hidden_size)
     stored = [batch.get(key, empty) for key in state_keys]
+    if is_step:
+        values, starts = values.unsqueeze(-2), starts.unsqueeze(-2)
+        stored = [one.unsqueeze(-3).masked_fill(starts.unsqueeze(-1), 0) for one in stored]
     tracks = []
     for depth in range(rnn.num_layers):
         if depth:
@@ -57,6 +61,8 @@ def _forward(layer: Any, batch: TensorDictBase) -> TensorDictBase:
         tracks.append(_scan(rnn, depth, values, starts, [one[..., depth, :] for one in stored]))
         values = tracks[-1][0]
     states = [torch.stack(one, dim=-2) for one in zip(*tracks, strict=True)]
+    if is_step:
+        values, states = values.squeeze(-2), [one.squeeze(-3) for one in states]
     return batch.update(dict(zip(layer.out_keys, [values, *states], strict=True)))
 
 

@@ -14,8 +14,8 @@ import modularl_td3 as td3
 from modularl_td3.cli import main
 from modularl_td3.errors import RunError
 from modularl_td3.launch.sweep.api import sweep
+from modularl_td3.storage.checkpoints import Checkpoints
 from modularl_td3.storage.folder import RunFolder
-from modularl_td3.training.checkpoints import Checkpoints
 from tests.collectors.worker_checks import is_alive, running_script, wait_until
 from tests.launch.sweep.small import SMALL, note_step, noted_steps, press_ctrl_c
 from tests.recipes.runs import assert_same_run

@@ -1,0 +1,1 @@
+"""Logged transitions: reading and checking them, finding their episodes, and fitting a run."""

@@ -1,0 +1,211 @@
+"""Transitions from a file or a Minari data set."""
+
+import inspect
+import math
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from modularl_td3 import checks
+from modularl_td3.datasets import minari_sets
+from modularl_td3.datasets.actions import action_bounds, hold_within, require_indices
+from modularl_td3.datasets.episodes import Ends, find_ends
+from modularl_td3.datasets.faults import require_finite
+from modularl_td3.datasets.order import in_episode_order
+from modularl_td3.datasets.recording import Recording
+from modularl_td3.datasets.roles import Names, parse_columns
+from modularl_td3.datasets.tensors import read_tensors
+from modularl_td3.datasets.transitions import require_matching_observations, to_transitions
+from modularl_td3.errors import InputError
+
+# Imported on first use, as only tables need pandas.
+READERS = {
+    ".npz": ("arrays", "read_npz"),
+    ".pt": ("tensors", "read_torch"),
+    **dict.fromkeys((".hdf5", ".h5"), ("arrays", "read_hdf5")),
+    **dict.fromkeys((".csv", ".tsv", ".txt"), ("tabular", "read_csv")),
+    **dict.fromkeys((".parquet", ".pq"), ("tabular", "read_parquet")),
+}
+
+
+@dataclass(frozen=True)
+class Log:
+    """Transitions, and their action space as far as the source or the caller states it."""
+
+    source: str
+    transitions: TensorDict
+    action_low: Tensor | None = None
+    action_high: Tensor | None = None
+    num_actions: int = 0
+    unlinked: int = 0  # rows that the following one does not go on from, inside an episode
+    joined: tuple[tuple[str, Sequence[str]], ...] = ()  # each vector that is several columns
+
+
+def load_transitions(
+    source: Any,
+    *,
+    columns: Mapping[str, Any] | None = None,
+    time_limit: float | None = None,
+    split_gaps: bool = False,
+    action_low: Any = None,
+    action_high: Any = None,
+    clip_actions: bool = False,
+    num_actions: int = 0,
+) -> TensorDict:
+    """Read a log as one-step transitions [N] with TorchRL's keys, an episode after another.
+
+    ("next", "done") is true in each episode's last row, and so is "terminated" or "truncated".
+
+    Args:
+        source: a .npz, HDF5, CSV, Parquet or .pt file, a DataFrame, a TensorDict, or a Minari data
+            set: its folder, the id of a local one, or a `MinariDataset`.
+        columns: the names of the columns or arrays for "observation", "action", "reward",
+            "next_observation", "next_action", "terminated", "truncated", "done", "episode" and
+            "step". Each is a name, a `*` pattern or a list of them, and for a Dict observation a
+            dict of those. The defaults are D4RL's names and the roles' own.
+        time_limit: the steps after which an episode times out, for a log that does not mark
+            that. `math.inf` says that none does.
+        split_gaps: ends an episode where the "step" skips, instead of refusing the log.
+        action_low, action_high: bounds that the actions must keep. Minari's are the default.
+        clip_actions: clips the actions to those bounds, instead of refusing the log.
+        num_actions: for discrete actions, how many there are.
+
+    >>> import pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     log = pathlib.Path(folder, "log.csv")
+    ...     _ = log.write_text("run;x;u;r\\n1;0,5;1;-2\\n1;0,25;1;-1\\n1;0;0;0\\n")
+    ...     names = {"observation": "x", "action": "u", "reward": "r", "episode": "run"}
+    ...     rows = load_transitions(log, columns=names)
+    >>> rows["next", "observation"].tolist(), rows["next", "truncated"].tolist()
+    ([[0.25], [0.0]], [[False], [True]])
+    """
+    return read_log(
+        source,
+        columns=columns,
+        time_limit=time_limit,
+        split_gaps=split_gaps,
+        action_low=action_low,
+        action_high=action_high,
+        clip_actions=clip_actions,
+        num_actions=num_actions,
+    ).transitions
+
+
+OPTIONS = tuple(inspect.signature(load_transitions).parameters)[1:]
+
+
+def read_log(
+    source: Any,
+    *,
+    columns: Mapping[str, Any] | None = None,
+    time_limit: float | None = None,
+    split_gaps: bool = False,
+    action_low: Any = None,
+    action_high: Any = None,
+    clip_actions: bool = False,
+    num_actions: int = 0,
+) -> Log:
+    """As `load_transitions`, and keep the action space too."""
+    if time_limit is not None and time_limit != math.inf:
+        checks.count("time_limit", time_limit, least=1)
+    checks.count("num_actions", num_actions, least=0)
+    for name, value in {"split_gaps": split_gaps, "clip_actions": clip_actions}.items():
+        if not isinstance(value, bool | np.bool_):
+            raise InputError(f"{name} is {value!r}, but must be true or false.")
+
+    try:
+        recording = _read(source, parse_columns({} if columns is None else columns))
+    except MemoryError as error:
+        raise InputError("The log does not fit in memory. Use a part of it.") from error
+    require_matching_observations(recording)
+    num_actions = num_actions or recording.declared.get("num_actions", 0)
+    bounds = action_bounds(recording, action_low, action_high)
+    if num_actions and bounds:
+        raise InputError(
+            f"the actions of {recording.source} are both discrete and bounded. Give num_actions "
+            "for discrete ones, or action_low and action_high for continuous ones."
+        )
+    if clip_actions and not bounds:
+        raise InputError(
+            f"clip_actions is set, but {recording.source} states no bounds. Give action_low and "
+            "action_high."
+        )
+    if split_gaps and "step" not in recording:
+        raise InputError("split_gaps is set, but gaps show only in a 'step'. Name it in columns.")
+
+    for role in ("episode", "step"):
+        for field in recording.entries(role).values():
+            require_finite(recording, field)
+    recording = in_episode_order(recording)
+    ends = find_ends(recording, time_limit=time_limit, split_gaps=split_gaps)
+    _require_finite_steps(recording, ends)
+    if bounds:
+        hold_within(recording, *bounds, clip=clip_actions)
+    if num_actions:
+        require_indices(recording, num_actions)
+    for doubt in ends.doubts:  # only now, as a bad value may have been their cause
+        warnings.warn(doubt, stacklevel=1)
+    joined = tuple(
+        (".".join(slot), field.names)
+        for slot, field in recording.fields.items()
+        if slot[0] in ("observation", "action") and len(field.names) > 1
+    )
+    transitions = to_transitions(recording, ends)
+    if num_actions:
+        transitions["action"] = transitions["action"].flatten().long()
+    low, high = map(torch.from_numpy, bounds) if bounds else (None, None)
+    return Log(recording.source, transitions, low, high, num_actions, ends.unlinked, joined)
+
+
+def _read(source: Any, given: Names) -> Recording:
+    if isinstance(source, Mapping):
+        return read_tensors(source, given)
+    if hasattr(source, "iloc"):
+        return import_module(f"{__package__}.tabular").read_frame(source, given)
+    is_path = isinstance(source, str | os.PathLike)
+    if not (is_path or hasattr(source, "iterate_episodes")):
+        raise InputError(
+            f"the source is a {type(source).__name__}, but must be a path, a DataFrame, a "
+            "TensorDict or a Minari data set."
+        )
+    path = Path(source).expanduser() if is_path else None
+    if path and not path.exists():
+        if not minari_sets.DATASET_ID.fullmatch(path.as_posix()):
+            raise InputError(f"{source} does not exist. Check the path.")
+        path = minari_sets.local_folder(path.as_posix())
+    if not path or path.is_dir():
+        if given:
+            raise InputError(f"columns is given, but Minari names the parts of {source}. Drop it.")
+        return (
+            minari_sets.read_minari(path) if path else minari_sets.read_dataset(source, source.id)
+        )
+    if path.suffix.lower() not in READERS:
+        raise InputError(
+            f"{path} is not named as a log: those end in {', '.join(READERS)}. "
+            "Save it in one of these formats."
+        )
+    module, function = READERS[path.suffix.lower()]
+    return getattr(import_module(f"{__package__}.{module}"), function)(path, given)
+
+
+def _require_finite_steps(recording: Recording, ends: Ends) -> None:
+    for field in recording.entries("observation").values():
+        require_finite(recording, field)
+    for role in ("action", "reward"):
+        require_finite(recording, recording.fields[role,], skip=ends.final)
+    rows = np.flatnonzero(ends.jumps)  # any other next observation equals an observation
+    for keys, field in recording.entries("next_observation").items():
+        faulty = rows[~np.isfinite(field.values[rows]).reshape(len(rows), -1).all(-1)]
+        unused = faulty[ends.terminated[faulty]]  # nothing follows a terminal state
+        field.values[unused] = recording.fields["observation", *keys].values[unused]
+        if len(unused) < len(faulty):
+            require_finite(recording, field)

@@ -1,1 +1,0 @@
-"""Logged transitions: reading them from files, checking them and finding their episodes."""

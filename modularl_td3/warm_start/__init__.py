@@ -1,0 +1,1 @@
+"""Starting a run from networks that are already trained."""
