@@ -3,6 +3,9 @@
 import importlib
 from types import ModuleType
 
+ENV_FIX = "Fix the environment"
+LEARNING_FIX = "Learning has diverged: lower lr, or scale the rewards down"
+
 
 class InputError(ValueError):
     """A setting, an environment or a file cannot be used as given."""
@@ -10,6 +13,12 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A run cannot go on: it diverged, lost a worker or could not write its folder."""
+
+
+class NotFinite(RunError):
+    """An action was NaN or infinite, and was not taken."""
+
+    steps = 0  # of each env, from the start of the batch up to the cause
 
 
 def import_extra(module: str, *, extra: str, purpose: str) -> ModuleType:

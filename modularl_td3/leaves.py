@@ -9,7 +9,10 @@ from gymnasium import Space, spaces
 from modularl_td3.columns import Key
 from modularl_td3.errors import InputError
 
-RESERVED = ("action", "collector", "done", "is_init", "next", "reward", "terminated", "truncated")
+RESERVED = (
+    *("action", "collector", "done", "is_init", "next", "reward", "terminated", "truncated"),
+    *("priority_weight", "steps_to_next_obs"),
+)
 
 
 class Leaf(NamedTuple):

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from modularl_td3.errors import InputError
+from modularl_td3.paths import user_path
 from modularl_td3.storage import versions
 from modularl_td3.storage.atomic import atomic_write, writing
 
@@ -25,7 +26,7 @@ NUMPY_GLOBALS = {
 
 def write(path: str | Path, state: dict[str, Any]) -> None:
     """Replace the file only once the new one is whole."""
-    path = Path(path).expanduser()
+    path = user_path(path)
     contents = io.BytesIO()  # torch.save would hide a full disk behind an error of its own
     torch.save({VERSION_KEY: versions.current("agent"), **state}, contents)
     with _numpy_allowed():
@@ -45,7 +46,7 @@ def write(path: str | Path, state: dict[str, Any]) -> None:
 
 def read(path: str | Path) -> dict[str, Any]:
     foreign = InputError(f"{path} is damaged or not an agent's file. Use one from TD3.save.")
-    with Path(path).expanduser().open("rb") as file, _numpy_allowed():
+    with user_path(path).open("rb") as file, _numpy_allowed():
         try:
             state = torch.load(file, map_location="cpu", weights_only=True)
         except (pickle.UnpicklingError, EOFError, OSError, RuntimeError) as error:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from modularl_td3.bench import results as reporting
 from modularl_td3.bench.cases import COLLECTION, CONTENDERS, STAGES, TRAINING, Results, Task
@@ -12,6 +11,7 @@ from modularl_td3.bench.survey import Survey, obstacle, plan, survey
 from modularl_td3.console import console
 from modularl_td3.devices import resolve_device
 from modularl_td3.errors import InputError, RunError
+from modularl_td3.paths import user_path
 
 COUNTS = (1, 64, 1024)
 LEGEND = (
@@ -43,7 +43,7 @@ def sweep(
         with Process((QUICK if quick else FULL).patience) as process:
             surveys[env] = process.call(survey, replace(task, env=env))
     try:
-        report = Report("vector_envs", Path(out).expanduser(), device=task.device)
+        report = Report("vector_envs", user_path(out), device=task.device)
     except OSError as error:
         raise InputError(f"out is {out}, which cannot be made ({error.strerror}).") from error
 

@@ -4,7 +4,6 @@ import io
 import sys
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 
 from rich.text import Text
 
@@ -12,14 +11,14 @@ from modularl_td3.cli import commands
 from modularl_td3.cli.parser import parse
 from modularl_td3.console import alert
 from modularl_td3.errors import InputError, RunError
+from modularl_td3.local_modules import from_the_working_folder
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Return 2 for input that was refused, 1 for a run that failed, and 130 after Ctrl-C."""
-    sys.path.append(str(Path.cwd()))  # so that module:Id finds the user's own module
     if isinstance(sys.stdout, io.TextIOWrapper):  # a label may not fit its encoding
         sys.stdout.reconfigure(errors="backslashreplace")
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), from_the_working_folder():
         warnings.showwarning = _show_warning
         try:
             given = parse(sys.argv[1:] if argv is None else argv)

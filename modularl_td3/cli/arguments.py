@@ -54,6 +54,8 @@ def resume(parser: ArgumentParser) -> None:
         help="the step of the checkpoint to continue from [the latest]",
     )
     add("--device", metavar="NAME", help="where to continue: cpu, cuda or cuda:N [the run's]")
+    add("--callback", metavar="MODULE:NAME", help="the callback to go on with, if the run had one")
+    add("--no-callback", dest="callback", action="store_const", const=None, help="go on without it")
     add("--quiet", action="store_true", help=SETTINGS["quiet"].rule.help)
 
 
@@ -99,6 +101,7 @@ def report(parser: ArgumentParser) -> None:
     add("--lowest", action="store_true", help="count a lower value of the metric as better")
     add("--last", help="score a run by the mean of its last N values [1]", **COUNT)
     add("--baseline", metavar="NAME", help="the table's row to compare the others with [the first]")
+    add("--ignore", nargs="+", metavar="NAME", help="pool runs that differ in these settings")
     add("--x", choices=("steps", "seconds"), help="the plot's x axis [steps]")
 
 
@@ -121,4 +124,5 @@ def bench(parser: ArgumentParser) -> None:
 def _policy(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("path", metavar="PATH", help="a run's folder, a policy file, or Stable-Baselines3's .zip")
+    add_flag(parser, SETTINGS["vec_normalize"], SETTINGS["vec_normalize"].rule.help)
     add("--best", action="store_true", help="take the run's best-scoring policy, not its latest")

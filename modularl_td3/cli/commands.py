@@ -10,6 +10,7 @@ from modularl_td3.console import PlainConsole, console
 from modularl_td3.errors import InputError
 from modularl_td3.launch.resolve import resolve
 from modularl_td3.launch.stored import saved_actor
+from modularl_td3.paths import shown, user_path
 from modularl_td3.recipes.off_policy import OffPolicyRecipe
 from modularl_td3.settings.declaration import settings_of
 from modularl_td3.settings.run import RunSettings
@@ -59,6 +60,7 @@ def evaluate(
     best: bool = False,
     as_json: bool = False,
     video: str | None = None,
+    vec_normalize: str | None = None,
 ) -> None:
     saved, source = _settings_and_policy(path, best)
 
@@ -71,7 +73,7 @@ def evaluate(
     if env is None:
         raise InputError(f"{path} names no environment to evaluate on. Give one with --env.")
     as_in_training = max(
-        stored("num_envs") or 1, stored("eval_episodes") * bool(stored("eval_every"))
+        stored("num_envs") or 1, (stored("eval_every") and stored("eval_envs")) or 1
     )
 
     from modularl_td3.envs.make import bind_env
@@ -80,7 +82,9 @@ def evaluate(
     from modularl_td3.training.progress import format_return
 
     result = score(
-        load_policy(source, actor=saved_actor(saved, source) if saved else None),
+        load_policy(
+            source, actor=saved_actor(saved, source) if saved else None, vec_normalize=vec_normalize
+        ),
         bind_env(env, env_kwargs),
         episodes=stored("eval_episodes") if episodes is None else episodes,
         device=device,
@@ -99,12 +103,17 @@ def evaluate(
     PlainConsole().print(line)
 
 
-def export(path: str, file: str, best: bool = False) -> None:
+def export(path: str, file: str, best: bool = False, vec_normalize: str | None = None) -> None:
     saved, source = _settings_and_policy(path, best)
 
     from modularl_td3.policies import export as exporter
 
-    exporter.export(source, file, actor=saved_actor(saved, source) if saved else None)
+    exporter.export(
+        source,
+        file,
+        actor=saved_actor(saved, source) if saved else None,
+        vec_normalize=vec_normalize,
+    )
     console.print(f"Wrote {file}")
 
 
@@ -132,7 +141,7 @@ def bench(named: str | None = None, **flags: Any) -> None:
 
 def _settings_and_policy(path: str, best: bool) -> tuple[dict[str, Any], Path]:
     """A lone policy file, ours or Stable-Baselines3's, comes without settings."""
-    if (file := Path(path).expanduser()).is_file():
+    if (file := user_path(path)).is_file():
         if best:
             raise InputError(f"{path} is one policy, and no run's folder. Drop --best.")
         return {}, file
@@ -153,4 +162,4 @@ def _read_config(config: str | None) -> tuple[dict[str, Any], str | None]:
 
 def _say_where(path: Path, quiet: bool) -> None:
     if not quiet:
-        console.print(f"The policy, metrics and checkpoints are in {path}")
+        console.print(f"The policy, metrics and checkpoints are in {shown(path)}")

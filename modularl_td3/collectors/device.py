@@ -1,7 +1,7 @@
 """A collector whose steps are compiled and stay on the environment's device."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,9 +16,11 @@ from modularl_td3.collectors.rollouts import make_rollout, number_new_episodes
 from modularl_td3.columns import flat
 from modularl_td3.envs.base import BatchedEnv
 from modularl_td3.envs.info import InfoMeans, missing_info
+from modularl_td3.envs.simulators.adapter import SimulatorEnv
 from modularl_td3.envs.tensor_env import TensorEnv
 from modularl_td3.envs.torchrl_envs import with_is_init
 from modularl_td3.errors import InputError
+from modularl_td3.generators import generators_kept
 
 
 class DeviceCollector(BaseCollector):
@@ -92,7 +94,8 @@ class DeviceCollector(BaseCollector):
         steps = self._steps_for(frames, "frames")
         if self.pre_collect_hook is not None:
             self.pre_collect_hook()
-        with self._info.recording(self.num_envs if self._info_keys else 0) as recorded:
+        rows = self.num_envs if self._info_keys else 0
+        with self._info.recording(rows) as recorded, self._rollout.envs_turn.of_numpy():
             batch = self._rollout.run(steps)
         for name in self._info_keys:
             # Any other TorchRL env has its info among its entries.
@@ -118,15 +121,29 @@ class DeviceCollector(BaseCollector):
         """Start new episodes in every environment, or in those that `index` selects."""
         mask = torch.zeros(self.env.batch_size, dtype=torch.bool, device=self.env.device)
         mask[... if index is None else index] = True
-        self._rollout.reset(mask)
+        with self._rollout.envs_turn, self._rollout.envs_turn.of_numpy():
+            self._rollout.reset(mask)
         if self._frames:
             number_new_episodes(self._traj_ids, mask)
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         """Seed the env and start new episodes from that seed. Policy noise follows torch's RNG."""
-        next_seed = self.env.set_seed(seed, static_seed=static_seed)
+        with self._rollout.envs_turn:
+            next_seed = self.env.set_seed(seed, static_seed=static_seed)
         self.reset()
         return next_seed
+
+    def lend(self, function: Callable[[EnvBase], Any], seed: int) -> Any:
+        """Call a function that steps the env, and then start new episodes from `seed`."""
+        info = self._info.state_dict()
+        try:
+            with generators_kept():
+                return function(self.env)
+        finally:
+            self._info.load_state_dict(info)
+            if isinstance(self.env, SimulatorEnv):  # which would take the reset for a step's own
+                self.env.reset()
+            self.set_seed(seed)
 
     def take_info(self) -> dict[str, float]:
         """Return the mean of each number in the steps' info since the last call, as info/<key>."""

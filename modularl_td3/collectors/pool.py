@@ -4,7 +4,7 @@ import atexit
 import pickle
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -110,6 +110,15 @@ class WorkerPool(ABC):
             device=self.device,
             names=[None, "time"],
         )
+
+    def lend(self, function: Callable[[Any], Any], seed: int) -> Any:
+        """Call a function with the first worker's env. All workers then start new episodes."""
+        seeds = (np.random.SeedSequence(seed).generate_state(self.workers) >> 1).tolist()
+        requests = [pack(("lend", (None if i else function, one))) for i, one in enumerate(seeds)]
+        results, states = zip(*self._ask(requests), strict=True)
+        pairs = zip(states, self._states, strict=True)  # a worker hears later that info was taken
+        self._states = [state | {"info": before["info"]} for state, before in pairs]
+        return results[0]
 
     def take_info(self) -> dict[str, float]:
         """Return the mean of each number in the steps' info since the last call, as info/<key>."""

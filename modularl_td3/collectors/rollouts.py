@@ -1,5 +1,6 @@
 """The ways in which `DeviceCollector` steps an environment, each as cheap as that env allows."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -16,8 +17,10 @@ from modularl_td3.collectors.tape import Tape
 from modularl_td3.columns import TRAJ_IDS, Columns, flat
 from modularl_td3.envs.base import DONE_KEYS, BatchedEnv, Outcome, step_entries
 from modularl_td3.envs.gym.adapter import GymnasiumAdapter
+from modularl_td3.envs.gym.pitfalls import is_simulation
 from modularl_td3.envs.staged import StagedEnv
-from modularl_td3.errors import InputError
+from modularl_td3.errors import ENV_FIX, LEARNING_FIX, InputError, NotFinite
+from modularl_td3.generators import OwnGenerators
 from modularl_td3.internals.torchrl import unchecked_tensordict
 
 NEVER_SET = (*DONE_KEYS, ("next", "is_init"))  # flags that TorchRL's layout has all the same
@@ -51,6 +54,7 @@ class BatchedRollout(ABC):
     def __init__(self, env: BatchedEnv, policy: Policy, traj_ids: Tensor) -> None:
         self.env, self.traj_ids = env, traj_ids
         self._acting = Acting(policy, env.batch_size)
+        self.envs_turn = OwnGenerators(env.device, enabled=not is_simulation(env))
         self._action_spec = env.full_action_spec["action"]
 
     def reset(self, mask: Tensor) -> None:
@@ -114,7 +118,7 @@ class TapeRollout(BatchedRollout):
         self._tape = Tape({k: v for k, v in row.items() if k not in self._derived}, usual_steps)
 
     def _run(self, steps: int) -> tuple[Columns, list[Columns]]:
-        call = self._captured if self.env.traceable else lambda: self._apply(self._captured())
+        call = self._captured if self.env.traceable else self._step_apart
         entries, written = self._tape.new_batch(steps), []
         for start in range(0, steps, self._tape.length):
             count = min(self._tape.length, steps - start)
@@ -126,6 +130,11 @@ class TapeRollout(BatchedRollout):
             for key in NEVER_SET:
                 entries[key] = torch.zeros_like(entries["is_init"])
         return entries, written
+
+    def _step_apart(self) -> Columns:
+        written = self._captured()
+        with self.envs_turn:
+            return self._apply(written)
 
     def _whole_step(self) -> Columns:
         return self._apply(self._decide())
@@ -211,22 +220,35 @@ class ArrayRollout(BatchedRollout):
         env, step_env, action, is_init = self.env, self.env.step_arrays, self._action, self._is_init
         arrays: dict[Any, np.ndarray] = {}
         before, after = (_tracks(live, steps, arrays) for live in (self._before, self._after))
-        call, written = self._captured, []
+        call, envs_turn, written = self._captured, self.envs_turn, []
         for step in range(steps):
             written.append(call())
             for track, live in before:
                 track[step] = live
-            ended = step_env(action)
+            if not math.isfinite(action.sum()):
+                raise self._not_finite(step)
+            with envs_turn:
+                ended = step_env(action)
             for track, live in after:
                 track[step] = live
             is_init.fill(False)
             if ended:
                 is_init[:, 0] = env.terminations | env.truncations
                 number_new_episodes(self.traj_ids, self.inputs["is_init"])
-                env.reset_arrays(is_init[:, 0])
+                with envs_turn:
+                    env.reset_arrays(is_init[:, 0])
         arrays[NEXT_DONE] = done = arrays["next", "terminated"] | arrays["next", "truncated"]
         arrays |= {key: np.zeros(done.shape, np.bool_) for key in NEVER_SET}
         return {key: torch.from_numpy(array) for key, array in arrays.items()}, written
+
+    def _not_finite(self, step: int) -> NotFinite:
+        faulty = [
+            key for key, array in self.env.observations.items() if not np.isfinite(array).all()
+        ]
+        cause = f"the environment's {faulty[0]!r}" if faulty else "the policy's action"
+        error = NotFinite(f"{cause} is NaN or infinite. {ENV_FIX if faulty else LEARNING_FIX}.")
+        error.steps = step + (not faulty or bool(self._is_init.all()))
+        return error
 
     def _choose(self) -> Columns:
         written = self._decide()
@@ -241,6 +263,7 @@ class TorchRLRollout:
         self.env, self.traj_ids = env, traj_ids
         self._known = [*env.observation_keys, *env.state_keys, *env.done_keys]
         self._act = Captured(Acting(policy, env.batch_size), name="policy", enabled=compile)
+        self.envs_turn = OwnGenerators(traj_ids.device, enabled=True)
         self._current: Any = None
 
     def reset(self, mask: Tensor) -> None:
@@ -257,7 +280,8 @@ class TorchRLRollout:
             current = self._current.clone()  # the env may have handed out its own state
             entries = flat(current)
             current.update(self._act({key: entries[key] for key in self._known if key in entries}))
-            row, self._current = self.env.step_and_maybe_reset(current)
+            with self.envs_turn:
+                row, self._current = self.env.step_and_maybe_reset(current)
             rows.append(row.copy().set(TRAJ_IDS, self.traj_ids.reshape(row.shape)).clone())
             number_new_episodes(self.traj_ids, row["next", "done"])
         batch: TensorDictBase = torch.stack(rows, dim=len(self.env.batch_size))

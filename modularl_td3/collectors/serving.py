@@ -2,7 +2,6 @@
 
 import io
 import pickle
-import random
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -11,7 +10,6 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 import gymnasium as gym
-import numpy as np
 import torch
 from gymnasium.envs.registration import EnvSpec
 from tensordict import TensorDictBase
@@ -23,6 +21,7 @@ from modularl_td3.columns import Columns, flat
 from modularl_td3.envs.gym import registry
 from modularl_td3.envs.make import EnvSource, make_env
 from modularl_td3.errors import InputError, RunError
+from modularl_td3.generators import seed_everything
 from modularl_td3.modules.exploration import Exploration
 
 
@@ -78,6 +77,7 @@ class Worker(BaseCollector):
             gym.registry[job.spec.id] = job.spec
         seed_everything(seed)
         env = make_env(job.env_source, num_envs=job.num_envs, backend=job.backend, seed=seed)
+        seed_everything(seed)  # an env may have seeded them as it was built
         self._collector = DeviceCollector(
             env,
             job.policy,
@@ -100,6 +100,9 @@ class Worker(BaseCollector):
         batch = self._collector.collect(frames)
         self._collector.check_health()
         return flat(batch), self.state_dict()
+
+    def lend(self, function: Any, seed: int) -> tuple[Any, dict[str, Any]]:
+        return self._collector.lend(function or (lambda env: None), seed), self.state_dict()
 
     def resume(self, state: dict[str, Any], seed: int) -> dict[str, Any]:
         seed_everything(seed)
@@ -137,13 +140,6 @@ def shared_tensors(policy: nn.Module) -> dict[str, Tensor]:
     }
     weights = policy.named_parameters(remove_duplicate=False)
     return dict([*weights, *policy.named_buffers(remove_duplicate=False)]) | counts
-
-
-def seed_everything(seed: int) -> None:
-    """Some environments draw from Python's or NumPy's global generator."""
-    torch.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed)
 
 
 def pack(message: Any) -> bytes:

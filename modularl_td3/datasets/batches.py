@@ -9,12 +9,11 @@ from torch import Tensor, nn
 from modularl_td3.modules.architecture import Architecture
 from modularl_td3.modules.ends import Observing
 from modularl_td3.modules.history import HistoryWindow
-from modularl_td3.modules.normalizer import RunningNormalizer
+from modularl_td3.modules.normalizer import SETTLED, RunningNormalizer
 from modularl_td3.replay.steps import DONE, TERMINATED, TRUNCATED
 
 BATCH_BYTES = 2**24
 MOST_ROWS = 2**16
-SETTLED = 2**50  # rows behind a normaliser's statistics, against which no batch counts
 
 
 def in_batches(log: TensorDictBase, architecture: Architecture) -> Iterator[TensorDictBase]:

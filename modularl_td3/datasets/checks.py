@@ -1,4 +1,4 @@
-"""Logs whose marks may hide a time-out or a reset. They are refused, or read with a warning."""
+"""Logs whose marks may hide a time-out or a reset. They are refused, or lose the rows in doubt."""
 
 from collections.abc import Iterator
 
@@ -28,10 +28,10 @@ def require_marks(recording: Recording, time_limit: float | None) -> None:
         )
 
 
-def doubt_terminals(
+def require_time_outs_shown(
     recording: Recording, last: np.ndarray, terminated: np.ndarray, final: np.ndarray
-) -> Iterator[str]:
-    """Object where time-outs may hide among the terminal flags, or have no mark at all."""
+) -> None:
+    """Refuse where time-outs may hide among the terminal flags, or have no mark at all."""
     if "truncated" in recording or "done" in recording or "terminated" not in recording:
         return
     label = recording.fields["terminated",].label()
@@ -45,39 +45,31 @@ def doubt_terminals(
             f"time_limit={lengths.max()} if so, and time_limit=inf if they are terminal states."
         )
     if not any(role in recording for role in SHOW_TIME_OUTS):
-        yield (
+        raise InputError(
             f"only {label} ends the episodes of {recording.source}, so one that timed out would "
             "run into the next. Add 'timeouts', or give the time_limit, which is inf if none."
         )
 
 
-def doubt_lengths(recording: Recording, unsure: np.ndarray) -> Iterator[str]:
-    if unsure.any():
-        yield (
-            f"{recording.place(int(unsure.argmax()))}: this episode lacks earlier rows, so "
-            f"time_limit cannot tell if it timed out ({unsure.sum():,} such episodes in all). "
-            "Each is read as a time-out. A 'truncated' column would settle it."
-        )
-
-
-def doubt_resets(
+def rows_across_resets(
     recording: Recording, last: np.ndarray, terminated: np.ndarray, jumped: np.ndarray
-) -> Iterator[str]:
-    """Object where next observations lead from each episode straight into the following one."""
+) -> Iterator[tuple[np.ndarray, str]]:
+    """Where next observations lead from each episode into the following one, yield the suspects."""
     stops = np.flatnonzero(last[:-1])
-    if len(stops) < 2 or jumped[stops].any():
+    if not len(stops) or jumped[stops].any():
         return
-    place, is_zero = recording.place, recording.column("reward") == 0
-    if is_zero[stops + 1].all() and is_zero.mean() <= 0.5:
+    is_zero = recording.column("reward") == 0
+    if is_zero[stops + 1].all():
         yield (
-            f"{place(int(stops[0]) + 1)}: this row starts where the last episode ended and has a "
-            "reward of 0, like the first of every later episode. If these are the steps in which "
-            "a Gymnasium vector environment resets, they join two episodes. Remove them."
+            stops + 1,
+            "this row starts where the last episode ended and has a reward of 0, like the first of "
+            "every later episode. That is how a Gymnasium vector environment's reset looks",
         )
-    elif not terminated[stops].all():
+    if len(time_outs := stops[~terminated[stops]]) and (
+        not is_zero[stops + 1].all() or is_zero.mean() > 0.5
+    ):
         yield (
-            f"{place(int(stops[terminated[stops].argmin()]))}: the next observation is the "
-            "following episode's first, as at every time-out. That is right if the system ran on. "
-            "If it was reset, log the episode's final observation, or leave the next observations "
-            "out with columns={'next_observation': []}."
+            time_outs,
+            "the next observation is the following episode's first, as at every time-out. That "
+            "is a reset's, unless the system ran on",
         )

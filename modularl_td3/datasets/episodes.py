@@ -7,14 +7,14 @@ import numpy as np
 
 from modularl_td3.datasets.checks import (
     SHOW_TIME_OUTS,
-    doubt_lengths,
-    doubt_resets,
-    doubt_terminals,
     require_marks,
+    require_time_outs_shown,
+    rows_across_resets,
 )
 from modularl_td3.datasets.faults import read_flags
 from modularl_td3.datasets.order import begin_late, episode_changes, jumps, step_breaks
 from modularl_td3.datasets.recording import Recording
+from modularl_td3.errors import InputError
 
 
 class Ends(NamedTuple):
@@ -24,13 +24,15 @@ class Ends(NamedTuple):
     terminated: np.ndarray
     final: np.ndarray  # the row holds only its episode's final observation
     jumps: np.ndarray  # its next observation is not the following row's observation
-    unlinked: int  # such rows inside a marked episode
+    dropped: np.ndarray  # its transition may be false
+    unlinked: int  # jumps inside a marked episode
     doubts: list[str]  # what the user should be warned of
 
 
 def find_ends(recording: Recording, *, time_limit: float | None, split_gaps: bool) -> Ends:
     require_marks(recording, time_limit)
     doubts: list[str] = []
+    suspects: list[tuple[np.ndarray, str]] = []
     blank = _blank_steps(recording)
     terminated, truncated, done = (
         read_flags(recording, role, blank) for role in ("terminated", "truncated", "done")
@@ -47,11 +49,12 @@ def find_ends(recording: Recording, *, time_limit: float | None, split_gaps: boo
     if "terminated" not in recording:
         terminated = done & ~truncated
     elif not recording.from_gymnasium and truncated.any() and terminated[truncated].all():
-        doubts.append(
+        raise InputError(
             f"{recording.place(int(truncated.argmax()))}: this time-out is flagged as terminal "
-            "too, like all the others, so they are all read as time-outs only."
+            f"too, like all the others. If {recording.fields['terminated',].label()} marks any "
+            "end, give columns={'terminated': [], 'done': that name}. If these are terminal "
+            "states, give columns={'truncated': []} and time_limit=inf."
         )
-        terminated &= ~truncated
     final = _final_rows(blank, last, parted)
     if final.any():
         before = np.flatnonzero(final) - 1
@@ -71,20 +74,27 @@ def find_ends(recording: Recording, *, time_limit: float | None, split_gaps: boo
                 "all). The episode is cut at each, as at a time-out."
             )
     if time_limit is None:
-        doubts += doubt_terminals(recording, last, terminated, final)
+        require_time_outs_shown(recording, last, terminated, final)
     elif time_limit < math.inf:
         timed_out = (_steps_taken(last) % int(time_limit) == 0) & ~final
         last |= timed_out
         if "truncated" not in recording and terminated[timed_out].all():
             # The flag may mark time-outs too, and only an episode's length tells them apart.
             unsure = terminated & ~timed_out & _lacking_rows(recording, last, gaps, final)
-            doubts += doubt_lengths(recording, unsure)
+            why = "this episode lacks earlier rows, so time_limit cannot tell if it timed out"
+            suspects += [(np.flatnonzero(unsure), why)] * bool(unsure.any())
             terminated &= ~unsure
         if "truncated" not in recording:
             terminated &= ~timed_out
     if "next_observation" in recording and not recording.from_gymnasium:
-        doubts += doubt_resets(recording, last, terminated, jumped)
-    return Ends(last, terminated, final, jumped, int(unmarked.sum()), doubts)
+        suspects += rows_across_resets(recording, last, terminated, jumped)
+    dropped = np.zeros_like(last)
+    for rows, why in suspects:
+        dropped[rows] = True
+        doubts.append(
+            f"{recording.place(int(rows[0]))}: {why}. {len(rows):,} such rows are left out."
+        )
+    return Ends(last, terminated, final, jumped, dropped, int(unmarked.sum()), doubts)
 
 
 def _blank_steps(recording: Recording) -> np.ndarray:

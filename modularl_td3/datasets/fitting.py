@@ -4,9 +4,11 @@ import re
 import warnings
 import zlib
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
@@ -18,6 +20,7 @@ from modularl_td3.datasets.tensors import load_tensors
 from modularl_td3.errors import InputError
 from modularl_td3.modules.architecture import Architecture
 from modularl_td3.modules.entries import Entry, dotted
+from modularl_td3.modules.images import is_image
 from modularl_td3.replay.steps import DONE, REWARD, TERMINATED, TRUNCATED
 from modularl_td3.settings.data import DataSettings
 from modularl_td3.suggestions import suggest
@@ -34,11 +37,18 @@ def read_dataset(settings: DataSettings, env: Architecture | None) -> Log:
             raise InputError("dataset_options has columns. Give those as dataset_columns.")
         if name not in OPTIONS:
             raise InputError(f"dataset_options has {name!r}, no option. {suggest(name, OPTIONS)}")
-        if name in (*BOUNDS, "num_actions") and env is not None:
+    for name, own in ({} if env is None else _actions_of(env)).items():
+        given = np.ravel(options.get(name, own))
+        if (
+            given.dtype.kind not in "iuf"
+            or given.size not in (1, np.size(own))
+            or (np.float32(given) != np.float32(own)).any()
+        ):
             raise InputError(
-                f"dataset_options has {name}, but the environment gives that. Leave it out."
+                f"dataset_options has {name} {options[name]}, but the environment gives {own}. "
+                "Leave it out."
             )
-    options |= {} if env is None else _actions_of(env)
+        options[name] = own
     if settings.dataset_columns:
         options["columns"] = {
             role: names.split(",") if isinstance(names, str) and "," in names else names
@@ -77,11 +87,17 @@ def _settings_for(message: str) -> Iterator[str]:
 def spaces_in(log: Log, *, discrete: bool, earlier: Architecture | None) -> Architecture:
     """Bounds that nobody gave are an earlier policy's if they fit, or else the actions' range."""
     observations, action = _observations(log.transitions), log.transitions["action"]
+    peaks = {
+        dotted(e.key): int(log.transitions[e.key].max()) for e in filter(is_image, observations)
+    }
+    # A log states no bounds. A mask or a grid of labels shows by its few levels.
+    ranges = tuple((key, 0, peak) for key, peak in peaks.items() if peak < 128)
+    observing = partial(Architecture, observations=observations, pixel_ranges=ranges)
     if log.num_actions:
-        return Architecture(observations=observations, num_actions=log.num_actions)
+        return observing(num_actions=log.num_actions)
     if discrete and action[0].numel() == 1 and not action.frac().any() and action.min() >= 0:
         count = max(int(action.max()) + 1, earlier.num_actions if earlier else 0)
-        return Architecture(observations=observations, num_actions=count)
+        return observing(num_actions=count)
     low, high = action.reshape(len(action), -1).aminmax(dim=0)
     if log.action_low is not None and log.action_high is not None:
         low, high = log.action_low.flatten(), log.action_high.flatten()
@@ -92,8 +108,7 @@ def spaces_in(log: Log, *, discrete: bool, earlier: Architecture | None) -> Arch
             f"The actions' bounds are their range in the data, {_rounded(low)} to "
             f"{_rounded(high)}. Others go into dataset_options, as action_low and action_high."
         )
-    return Architecture(
-        observations=observations,
+    return observing(
         action_shape=tuple(action.shape[1:]),
         action_low=tuple(low.tolist()),
         action_high=tuple(high.tolist()),

@@ -26,6 +26,7 @@ from modularl_td3.datasets.roles import Names, parse_columns
 from modularl_td3.datasets.tensors import read_tensors
 from modularl_td3.datasets.transitions import require_matching_observations, to_transitions
 from modularl_td3.errors import InputError
+from modularl_td3.paths import user_path
 
 # Imported on first use, as only tables need pandas.
 READERS = {
@@ -60,6 +61,7 @@ def load_transitions(
     action_high: Any = None,
     clip_actions: bool = False,
     num_actions: int = 0,
+    encoding: str | None = None,
 ) -> TensorDict:
     """Read a log as one-step transitions [N] with TorchRL's keys, an episode after another.
 
@@ -78,6 +80,7 @@ def load_transitions(
         action_low, action_high: bounds that the actions must keep. Minari's are the default.
         clip_actions: clips the actions to those bounds, instead of refusing the log.
         num_actions: for discrete actions, how many there are.
+        encoding: that of a CSV file, such as "utf-16" or "cp1252", if it is not UTF-8.
 
     >>> import pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -97,6 +100,7 @@ def load_transitions(
         action_high=action_high,
         clip_actions=clip_actions,
         num_actions=num_actions,
+        encoding=encoding,
     ).transitions
 
 
@@ -113,6 +117,7 @@ def read_log(
     action_high: Any = None,
     clip_actions: bool = False,
     num_actions: int = 0,
+    encoding: str | None = None,
 ) -> Log:
     """As `load_transitions`, and keep the action space too."""
     if time_limit is not None and time_limit != math.inf:
@@ -123,7 +128,7 @@ def read_log(
             raise InputError(f"{name} is {value!r}, but must be true or false.")
 
     try:
-        recording = _read(source, parse_columns({} if columns is None else columns))
+        recording = _read(source, parse_columns({} if columns is None else columns), encoding)
     except MemoryError as error:
         raise InputError("The log does not fit in memory. Use a part of it.") from error
     require_matching_observations(recording)
@@ -166,7 +171,12 @@ def read_log(
     return Log(recording.source, transitions, low, high, num_actions, ends.unlinked, joined)
 
 
-def _read(source: Any, given: Names) -> Recording:
+def _read(source: Any, given: Names, encoding: str | None) -> Recording:
+    if encoding is not None:
+        suffix = Path(source).suffix.lower() if isinstance(source, str | os.PathLike) else ""
+        if READERS.get(suffix) != READERS[".csv"]:
+            raise InputError("encoding is given, but only a CSV file has one. Drop it.")
+        return import_module(f"{__package__}.tabular").read_csv(user_path(source), given, encoding)
     if isinstance(source, Mapping):
         return read_tensors(source, given)
     if hasattr(source, "iloc"):
@@ -177,7 +187,7 @@ def _read(source: Any, given: Names) -> Recording:
             f"the source is a {type(source).__name__}, but must be a path, a DataFrame, a "
             "TensorDict or a Minari data set."
         )
-    path = Path(source).expanduser() if is_path else None
+    path = user_path(source) if is_path else None
     if path and not path.exists():
         if not minari_sets.DATASET_ID.fullmatch(path.as_posix()):
             raise InputError(f"{source} does not exist. Check the path.")

@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Iterator
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,24 +12,31 @@ import numpy as np
 import pandas as pd
 
 from modularl_td3.datasets.recording import Field, Growing, Recording, counted_row
-from modularl_td3.datasets.roles import Names, Slot, assign, wanted_names
+from modularl_td3.datasets.roles import USUAL_NAMES, Names, Slot, assign, wanted_names
 from modularl_td3.errors import InputError, import_extra
-from modularl_td3.storage.tables import find_columns, numbers, read_parts
+from modularl_td3.storage.tables import encoding_hint, find_columns, numbers, read_parts
 
 PARQUET_ROWS = 1 << 16
 EPISODE = ("episode",)
 
 
-def read_csv(path: Path, given: Names) -> Recording:
-    parts = read_parts(path, wanted_names(given))
-    first, rows = next(parts), Growing()
+def read_csv(path: Path, given: Names, encoding: str = "utf-8") -> Recording:
+    # An episode's name is text, though the first thousands may look like numbers.
+    as_text = given.get(EPISODE, USUAL_NAMES["episode"])
+    parts, rows = read_parts(path, wanted_names(given), text=as_text, encoding=encoding), Growing()
 
-    def numbered() -> Iterator[pd.DataFrame]:
+    def numbered(first: pd.DataFrame) -> Iterator[pd.DataFrame]:
         for part in itertools.chain([first], parts):
             rows.append(part.index.to_numpy())
             yield part
 
-    fields = _gather(path, _assign(path, given, first), numbered())
+    with closing(parts):
+        first = next(parts)
+        try:
+            found = _assign(path, given, first)
+        except InputError as error:
+            raise InputError(f"{error} {encoding_hint(''.join(first.columns))}".strip()) from None
+        fields = _gather(path, found, numbered(first))
     return Recording(str(path), fields, lambda row: f"{path}, row {rows.array()[row]}")
 
 

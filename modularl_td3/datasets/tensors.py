@@ -14,6 +14,7 @@ from modularl_td3.datasets.recording import Field, Recording, cast, counted_row,
 from modularl_td3.datasets.roles import Names, Slot
 from modularl_td3.errors import InputError
 from modularl_td3.leaves import RESERVED
+from modularl_td3.paths import user_path
 from modularl_td3.replay.steps import REWARD, entry
 
 OUTCOMES = ("reward", "terminated", "truncated", "done")
@@ -27,7 +28,7 @@ def load_tensors(source: Any) -> TensorDictBase:
     """Take a TensorDict, a nested dict, or a file that holds one."""
     if isinstance(source, str | Path):
         try:
-            source = torch.load(Path(source).expanduser(), "cpu", weights_only=True)
+            source = torch.load(user_path(source), "cpu", weights_only=True)
         except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
             reason = getattr(error, "strerror", "it is not a dict of tensors")
             raise InputError(

@@ -51,6 +51,10 @@ def to_transitions(recording: Recording, ends: Ends) -> TensorDict:
     if "next_observation" in recording:
         for keys, field in recording.entries("next_observation").items():
             arrays["next", *(keys or ("observation",))] = field.values
+        if ends.dropped.any():
+            kept = ~ends.dropped
+            arrays = {keys: values[kept] for keys, values in arrays.items()}
+            done, terminated = (done | np.append(~kept[1:], True))[kept], terminated[kept]
     else:
         # The following row has the next observation, so an episode's last row gives no transition
         # unless it is terminal, when no value of the next observation is needed.

@@ -1,9 +1,11 @@
 """`env_kwargs`: binding them to whatever names an environment, and naming the unknown ones."""
 
+import copy
 import inspect
+import pickle
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -41,6 +43,18 @@ def naming_unknown(arguments: Mapping[str, Any], build: Any, name: str) -> Itera
             f"env_kwargs has {refused[1]!r}, which {name} does not take. {takes} "
             f"{suggest(refused[1], known)}".strip()
         ) from error
+
+
+def own_copy(value: Any) -> Any:
+    """Copy an env's arguments, which it may change. Functions and connections stay shared."""
+    if type(value) is dict:
+        return {name: own_copy(item) for name, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(own_copy, value))
+    if not (callable(value) or hasattr(type(value), "close")):
+        with suppress(TypeError, RuntimeError, pickle.PicklingError):  # it holds a lock or a socket
+            return copy.deepcopy(value)
+    return value
 
 
 def unwrap(function: Callable[..., Any]) -> tuple[Callable[..., Any], dict[str, Any]]:

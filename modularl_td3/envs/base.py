@@ -3,8 +3,10 @@
 from abc import abstractmethod
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from gymnasium import Space
+from gymnasium.spaces import Box
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.data import Categorical, Composite, Unbounded
@@ -14,6 +16,7 @@ from modularl_td3.columns import Key
 from modularl_td3.envs.info import InfoMeans
 from modularl_td3.envs.spaces import action_spec, observation_spec
 from modularl_td3.errors import InputError
+from modularl_td3.leaves import leaves
 
 Observation = dict[Key, Tensor]
 Snapshot = dict[str, Any]
@@ -56,6 +59,13 @@ class BatchedEnv(EnvBase):
         observations = observation_spec(observation_space, num_envs, self.device)
         # Whatever their names, these are no bookkeeping.
         self.declared_keys = list(observations.keys(include_nested=True, leaves_only=True))
+        boxes = {x.key: x.space for x in leaves(observation_space) if isinstance(x.space, Box)}
+        ranges = {
+            k: (int(x.low.min()), int(x.high.max()))
+            for k, x in boxes.items()
+            if x.dtype == np.uint8
+        }
+        self.pixel_ranges = [(key, bounds) for key, bounds in ranges.items() if bounds != (0, 255)]
         observations["is_init"] = flag.clone()
         self.observation_spec = observations
         self.action_spec = action_spec(action_space, num_envs, self.device)

@@ -18,6 +18,7 @@ from modularl_td3.envs.arguments import (
     EnvSource,
     RegisteredTask,
     naming_unknown,
+    own_copy,
     required,
     unwrap,
 )
@@ -271,7 +272,7 @@ def call_env_function(source: Callable[..., Any], num_envs: int, device: torch.d
     if not is_tensor_env(source):  # simulators take a device by name
         told = {k: v for k, v in (told | {"device": str(device)}).items() if k in required(source)}
     with naming_unknown(given, target, getattr(target, "__name__", "the env function")):
-        return source(**told | given)
+        return source(**told | own_copy(given))
 
 
 def _takes_batched(task: RegisteredTask, backend: str, device: torch.device) -> bool:

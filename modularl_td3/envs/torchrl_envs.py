@@ -1,17 +1,28 @@
 """Taking in a TorchRL environment that is not one of this package's."""
 
+import secrets
 from collections.abc import Callable
 
 import torch
 from tensordict import TensorDictBase
-from torchrl.envs import EnvBase, InitTracker, SerialEnv, Transform, TransformedEnv
+from torchrl.envs import (
+    EnvBase,
+    GymLikeEnv,
+    InitTracker,
+    ParallelEnv,
+    SerialEnv,
+    Transform,
+    TransformedEnv,
+)
 
 from modularl_td3.columns import Key
 from modularl_td3.envs.base import BatchedEnv
 from modularl_td3.envs.casts import TensorCasts
 from modularl_td3.errors import InputError
+from modularl_td3.generators import generators_kept, seed_everything
 
 COUNTED_BY_TORCHRL = ("is_init", "step_count", "traj_count")
+PROBE_STEPS = 2
 
 
 def adapt_torchrl_env(
@@ -19,6 +30,8 @@ def adapt_torchrl_env(
 ) -> EnvBase:
     """An env without a batch dimension is replaced by `num_envs` new ones from `build`."""
     if env.batch_size:
+        if len(env.batch_size) == 1 and _resets_all_rows(env):
+            env = TransformedEnv(env, RefuseMaskedResets(), auto_unwrap=True)
         env = _checked(env)
     else:
         env.close(raise_if_closed=False)
@@ -70,3 +83,43 @@ def _checked(env: EnvBase) -> EnvBase:
     }
     is_checked = isinstance(env, BatchedEnv) or not dtypes
     return env if is_checked else TransformedEnv(env, AsDeclared(dtypes), auto_unwrap=True)
+
+
+class RefuseMaskedResets(Transform):
+    """For an env that resets every row, whichever it is asked for."""
+
+    def _call(self, entries: TensorDictBase) -> TensorDictBase:
+        return entries
+
+    def _reset(self, asked: TensorDictBase | None, entries: TensorDictBase) -> TensorDictBase:
+        if asked is not None and not asked.get("_reset", torch.ones(())).all():
+            raise InputError(
+                "the environment resets every row when asked to reset only some, so an episode "
+                "would jump to a new start unmarked. Let its _reset obey tensordict['_reset']."
+            )
+        return entries
+
+
+def _resets_all_rows(env: EnvBase) -> bool:
+    """Whether resetting the first row does to the others just what resetting all of them does."""
+    base = env.base_env if isinstance(env, TransformedEnv) else env
+    if env.batch_size[0] < 2 or isinstance(base, BatchedEnv | SerialEnv | ParallelEnv | GymLikeEnv):
+        return False
+
+    def others_after(rows: slice) -> TensorDictBase:
+        seed_everything(0)
+        env.set_seed(0)
+        action, current = env.full_action_spec.rand(), env.reset()
+        for _ in range(PROBE_STEPS):
+            current = env.step_mdp(env.step(current.update(action)))
+        mask = torch.zeros(env.full_done_spec["done"].shape, dtype=torch.bool, device=env.device)
+        mask[rows] = True
+        if mask.any():
+            current.update(env.reset(current.clone().set("_reset", mask)))
+        after = env.step(current.update(action))["next"]
+        return after.select(*base.observation_keys, strict=False)[1:].clone()
+
+    with generators_kept(), torch.no_grad():
+        none, first, every = map(others_after, (slice(0), slice(1), slice(None)))
+        env.set_seed(secrets.randbits(31))
+    return bool((first == every).all() and (first != none).any())

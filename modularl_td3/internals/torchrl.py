@@ -1,12 +1,13 @@
 """The private names of TorchRL and TensorDict that we rely on. None is touched before its use."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.data.replay_buffers import ReplayBuffer, Sampler, Storage
+from torchrl.envs import ParallelEnv, SerialEnv, TransformedEnv
 from torchrl.objectives import LossModule
 
 
@@ -106,3 +107,22 @@ def serial_members(env: Any) -> list[Any]:
 def wrapped_env(env: Any) -> Any:
     """The other library's environment inside a `GymWrapper` or its like, or None."""
     return vars(env).get("_env")
+
+
+def info_entries(env: Any) -> set[Any]:
+    """The keys of the observation spec that an info reader fills, of Gymnasium's info."""
+    while isinstance(env, TransformedEnv):
+        env = env.base_env
+    if isinstance(env, SerialEnv):
+        return info_entries(serial_members(env)[0])
+    if isinstance(env, ParallelEnv):
+        if env.is_closed:
+            env.start()
+        with suppress(AttributeError):  # its members are no `GymLikeEnv`
+            return _filled_by(next(iter(env.info_dict_reader)))
+    return _filled_by(vars(env).get("_info_dict_reader") or ())
+
+
+def _filled_by(readers: Any) -> set[Any]:
+    specs = (reader.info_spec for reader in readers)
+    return {key for spec in specs if spec is not None for key in spec.keys(True, True)}

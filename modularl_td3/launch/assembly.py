@@ -1,5 +1,6 @@
 """Starts a run in one direction: describe its task, freeze its settings, and build it."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -10,7 +11,9 @@ import torch
 from modularl_td3.collectors.device import DeviceCollector
 from modularl_td3.collectors.processes import WorkerCollector
 from modularl_td3.collectors.ray_workers import RayWorkerCollector
-from modularl_td3.collectors.serving import seed_everything
+from modularl_td3.envs.gym.pitfalls import statistics_fault
+from modularl_td3.errors import InputError
+from modularl_td3.generators import seed_everything
 from modularl_td3.launch.build import Built, build, logged_rows
 from modularl_td3.launch.dry_run import dry_run
 from modularl_td3.launch.freeze import freeze
@@ -19,10 +22,11 @@ from modularl_td3.launch.resolve import is_offline
 from modularl_td3.launch.task import Task, describe
 from modularl_td3.recipes.base import Recipe
 from modularl_td3.recipes.off_policy import OffPolicyRecipe
+from modularl_td3.settings.fingerprints import fingerprint
 from modularl_td3.training.algorithms import Algorithm
 from modularl_td3.training.experience import Experience
 from modularl_td3.warm_start.pretrained import Pretrained
-from modularl_td3.warm_start.weights import require_same_spaces
+from modularl_td3.warm_start.weights import require_same_columns, require_same_spaces
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class Assembly:
     task: Task
     algorithm: Algorithm
     experience: Experience | None
+    checksums: dict[str, str]  # of what it has read, since a path may come to hold something else
 
 
 @contextmanager
@@ -49,13 +54,19 @@ def assembled(recipe: Recipe, saved: dict[str, Any] | None = None) -> Iterator[A
 def _assemble(recipe: Recipe, saved: dict[str, Any] | None, cleanup: ExitStack) -> Assembly:
     pretrained = None
     if recipe.init_from and saved is None:
-        pretrained = Pretrained.read(recipe.init_from, with_critics=True)
+        pretrained = Pretrained.read(recipe.init_from, recipe.vec_normalize, with_critics=True)
     seed_everything(recipe.seed)
     task, log = describe(recipe, pretrained, saved, cleanup)
+    if task.env is not None and (fault := statistics_fault(task.env)):
+        if saved is None:
+            raise InputError(fault)
+        warnings.warn(fault, stacklevel=1)  # a run that is under way can only go on as it began
 
     recipe, architecture = freeze(recipe, task)
     if pretrained:
         require_same_spaces(pretrained, architecture)
+        if isinstance(recipe, OffPolicyRecipe):
+            require_same_columns(pretrained, recipe.dataset_columns)
     if recipe.tf32 and task.device.type == "cuda":
         cleanup.enter_context(tf32_allowed())
     cleanup.callback(torch.set_num_threads, torch.get_num_threads())
@@ -65,8 +76,13 @@ def _assemble(recipe: Recipe, saved: dict[str, Any] | None, cleanup: ExitStack) 
     if saved is None:
         dry_run(recipe, task, architecture)
     built = build(recipe, task, architecture, logged, pretrained)
+    relabels = isinstance(recipe, OffPolicyRecipe) and recipe.hindsight and not recipe.offline
+    if task.env is not None and (recipe.workers or is_offline(recipe)) and not relabels:
+        task.env.close(raise_if_closed=False)  # before others are opened in its place
     experience = None if is_offline(recipe) else _experience(recipe, task, built, cleanup)
-    return Assembly(recipe, task, built.algorithm, experience)
+    checksums = {"logged_rows": fingerprint(logged.checksums)} if logged.checksums else {}
+    checksums |= {"pretrained_weights": fingerprint(pretrained.weights)} if pretrained else {}
+    return Assembly(recipe, task, built.algorithm, experience, checksums)
 
 
 def _experience(recipe: Recipe, task: Task, built: Built, cleanup: ExitStack) -> Experience:

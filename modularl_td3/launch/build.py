@@ -45,6 +45,7 @@ class Logged:
     parts: list[TensorDictBase] = field(default_factory=list)
     rows: int = 0
     summary: LogSummary | None = None
+    checksums: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -73,9 +74,11 @@ def logged_rows(
         values = value_range(rows[REWARD], recipe.gamma)
         held_out = as_replayed(held, recipe, task, architecture)
         parts, summary = [kept], LogSummary(fitting.checksum(log), values, held_out)
+    checksums = [summary.checksum] if summary else []
     if recipe.prefill is not None:
-        parts.append(fitted(fitting.read_prefill(recipe, task.spaces)))
-    return Logged(parts, sum(map(len, parts)), summary)
+        parts.append(fitted(log := fitting.read_prefill(recipe, task.spaces)))
+        checksums.append(fitting.checksum(log))
+    return Logged(parts, sum(map(len, parts)), summary, tuple(checksums))
 
 
 def build(
@@ -134,7 +137,7 @@ def _network_and_learner(
     logged: Logged,
     pretrained: Pretrained | None,
 ) -> tuple[nn.Module, Learner]:
-    network = recipe.actor(architecture)
+    network, critic = recipe.actor(architecture), recipe.critic
     if pretrained:
         weights.load_actor(pretrained, recipe.actor, network)
     if is_offline(recipe) and logged.parts:
@@ -157,7 +160,7 @@ def _network_and_learner(
             "Return a Learner, as in Learner(loss)."
         )
     if pretrained:
-        weights.load_critics(pretrained, learner.loss, network)
+        weights.load_critics(pretrained, learner.loss, network, architecture, critic)
     return network, learner
 
 

@@ -32,13 +32,8 @@ def freeze(recipe: Recipe, task: Task) -> tuple[Recipe, Architecture]:
         unused["image_shift"] = unused["encoder_size"]
     refuse_unused(recipe, {name: Unused(None, *why) for name, why in unused.items()})
     require_fitting_sizes(recipe, task.transition(architecture).bytes(), task.device)
-    if task.env is not None:
-        pitfalls.warn_of_statistics(task.env)
-        if isinstance(task.env, GymnasiumAdapter) and callable(task.source) and recipe.eval_every:
-            build = partial(call_env_function, task.source, 1, task.device)
-            pitfalls.require_new_instances(task.env, build)
     threads = recipe.threads or min(torch.get_num_threads(), useful_threads(recipe, architecture))
-    return replace(recipe, threads=threads), architecture
+    return replace(recipe, threads=threads, eval_envs=_eval_envs(recipe, task)), architecture
 
 
 def completed(recipe: Recipe, num_envs: int) -> Recipe:
@@ -63,19 +58,34 @@ def _for_a_simulator(recipe: Recipe, task: Task) -> Values:
         values["actor_keys"] = env.actor_keys
         console.print(f"The actor observes only {', '.join(env.actor_keys)} (see --actor-keys).")
     if recipe.eval_every is None:
-        console.print("Evaluation is off, as it takes a second simulator (see --eval-every).")
+        console.print("Evaluation is off, as it interrupts every episode (see --eval-every).")
         values["eval_every"] = 0
-    if recipe.eval_every:  # find out now, and not at the first evaluation
-        fault = f"eval_every is {recipe.eval_every:,}, but evaluation takes a second simulator"
-        fix = "Set eval_every to 0, and score the run with `modularl-td3 eval`."
+    return values
+
+
+def _eval_envs(recipe: Recipe, task: Task) -> int | None:
+    """Any other env may be the client of one real plant. Find out now if a second cannot open."""
+    env, source, count = task.env, task.source, recipe.eval_envs
+    if env is None or source is None:
+        return None
+    if count is None:
+        count = recipe.eval_episodes if pitfalls.is_simulation(env) else 0
+    if not (count and recipe.eval_every and callable(source)):
+        return count
+    if isinstance(env, GymnasiumAdapter):
+        pitfalls.require_new_instances(env, partial(call_env_function, source, 1, task.device))
+    elif isinstance(env, SimulatorEnv):
+        fault, fix = (
+            f"eval_envs is {count:,}, which takes a second simulator",
+            "Set eval_envs to 0.",
+        )
         if env.contract.one_per_process:
             raise InputError(f"{fault}, and Isaac Lab allows one in a process. {fix}")
         try:
-            assert task.source is not None
-            make_evaluation_env(task.source, num_envs=1, device=env.device, seed=None).close()
+            make_evaluation_env(source, num_envs=1, device=env.device, seed=None).close()
         except RuntimeError as error:
             raise InputError(f"{fault}, which cannot be built ({error}). {fix}") from error
-    return values
+    return count
 
 
 def _require_fitting_actions(recipe: Recipe, task: Task) -> None:

@@ -36,7 +36,7 @@ def resolve(*layers: Mapping[str, Any], resuming: bool = False) -> Recipe:
     if not resuming and (earlier := _last(given, "init_from", kind)):
         from modularl_td3.warm_start.pretrained import Pretrained  # which imports torch
 
-        brought = Pretrained.read(earlier, with_critics=False)
+        brought = Pretrained.read(earlier, _last(given, "vec_normalize", kind), with_critics=False)
         adopted = kind.warm_preset | brought.adopted_settings(ChainMap(*reversed(given)))
         adopted = {key: value for key, value in adopted.items() if key in settings_of(kind)}
 

@@ -13,12 +13,16 @@ from modularl_td3.console import console, muted
 from modularl_td3.datasets.tensors import load_tensors
 from modularl_td3.envs.make import EnvSource
 from modularl_td3.errors import InputError
+from modularl_td3.launch import inputs
 from modularl_td3.launch.assembly import Assembly, assembled
 from modularl_td3.launch.moving import moved, with_its_simulator
 from modularl_td3.launch.resolve import Values, resolve, without
 from modularl_td3.launch.stored import portable, require_same, require_standing_in, saved_settings
+from modularl_td3.paths import shown
+from modularl_td3.policies.policy_file import read_policy
 from modularl_td3.recipes.base import Recipe
 from modularl_td3.recipes.off_policy import OffPolicyRecipe
+from modularl_td3.settings.import_names import import_named
 from modularl_td3.storage.atomic import atomic_write
 from modularl_td3.storage.checkpoints import Checkpoints
 from modularl_td3.storage.folder import RunFolder, default_path
@@ -31,6 +35,7 @@ from modularl_td3.training.records import Records
 from modularl_td3.training.run import Run
 
 Part = Callable[..., Any] | str
+KEPT = {"dataset", "prefill", "logger"}  # in the checkpoint, or of no effect on what is learned
 
 
 def train(
@@ -88,7 +93,7 @@ def resume(
     steps: int | None = None,
     checkpoint: int | None = None,
     device: torch.device | str | None = None,
-    callback: Callback | None = None,
+    callback: Callback | str | None = inputs.NOT_GIVEN,
     quiet: bool = False,
     **objects: Any,
 ) -> Run:
@@ -99,7 +104,7 @@ def resume(
         steps: A new total for the run.
         checkpoint: The step to go on from, if not the latest.
         device: Where to go on, if not where the run was.
-        callback: As for `train`.
+        callback: As for `train`. If the run had one, give it again, or None to go on without.
         quiet: Print nothing but warnings.
         objects: What the run was given that its settings file cannot name, such as a lambda, under
             the same name: `env`, `env_kwargs`, `recipe`, `actor`, `critic`, `loss`,
@@ -114,9 +119,12 @@ def resume(
         saved = moved(read_settings(folder.settings), device)
         recipe = resolve(saved | objects | _given(steps=steps), resuming=True)
         require_standing_in(objects, saved, recipe)
+        inputs.require_callback_decided(folder, callback)
+        callback = None if callback is inputs.NOT_GIVEN else callback
+        hook = import_named("callback", callback) if isinstance(callback, str) else callback
         check_logger(recipe.logger)
         checkpoints = Checkpoints(folder.checkpoints)
-        is_unborn = checkpoint is None and not checkpoints.steps() and not _has_metrics(folder)
+        is_unborn = checkpoint is None and not checkpoints.steps() and not _has_trained(folder)
         state = None if is_unborn else checkpoints.load_loop(checkpoint)
         if state is not None:
             then, now = without(state["settings"], objects), without(saved, objects)
@@ -133,9 +141,13 @@ def resume(
             if state is not None and state["step"] != checkpoints.steps()[-1]:
                 checkpoints.save(state, state["step"])  # the later one is about to lose its metrics
             write_settings(folder.settings, portable(saved) | {"steps": recipe.steps})
+            passed = {k: v for k, v in saved_settings(recipe).items() if k in objects.keys() - KEPT}
+            inputs.note_resume(
+                folder, saved, {"callback": "none"} | passed | inputs.callback_entry(hook)
+            )
             # Handed over, so that the replay rows in it are freed once they are copied.
             handed, state = [state] if state else [], None
-            return _run(assembly, folder, portable(saved), callback, handed)
+            return _run(assembly, folder, portable(saved), hook, handed)
 
 
 def start(recipe: Recipe, out: str | Path | None, callback: Callback | None = None) -> Run:
@@ -148,10 +160,11 @@ def start(recipe: Recipe, out: str | Path | None, callback: Callback | None = No
         path = out or default_path(task, recipe.recipe, recipe.seed)
         with RunFolder.create(path) as folder:
             write_settings(folder.settings, saved)
+            inputs.write_inputs(folder, assembly.checksums | inputs.callback_entry(callback))
             if isinstance(recipe, OffPolicyRecipe) and recipe.prefill is not None:
                 with atomic_write(folder.prefill) as file:
                     torch.save(load_tensors(recipe.prefill).clone().to_dict(), file)
-            console.print(f"Training {recipe.recipe} on {task}, into {folder.path}")
+            console.print(f"Training {recipe.recipe} on {task}, into {shown(folder.path)}")
             return _run(assembly, folder, saved, callback, [])
 
 
@@ -167,7 +180,7 @@ def _run(
         assembly.task.source,
         seed=recipe.seed,
         device=assembly.task.device,
-        envs_at_once=max(recipe.num_envs or 1, recipe.eval_episodes if recipe.eval_every else 1),
+        envs_at_once=max(recipe.num_envs or 1, (recipe.eval_every and recipe.eval_envs) or 1),
     )
     with logging_to(recipe.logger, folder) as logger:
         records = Records(folder, algorithm, logger, partial(_review, recipe, algorithm))
@@ -191,7 +204,12 @@ def _review(recipe: Recipe, algorithm: Algorithm, row: dict[str, float]) -> str 
     return recipe.review(row) or algorithm.review(row)
 
 
-def _has_metrics(folder: RunFolder) -> bool:
+def _has_trained(folder: RunFolder) -> bool:
+    """Whether starting anew would overwrite something."""
+    if folder.best_policy.exists() or (
+        folder.policy.exists() and read_policy(folder.policy)[0]["step"]
+    ):
+        return True
     return folder.metrics.exists() and len(read_metrics(folder.metrics)["step"]) > 0
 
 

@@ -8,21 +8,23 @@ from typing import Any
 from modularl_td3.defaults import Usual
 from modularl_td3.errors import InputError
 from modularl_td3.launch.resolve import Values, applied, defaults_of, given_parts
+from modularl_td3.paths import user_path
 from modularl_td3.recipes.base import Recipe
 from modularl_td3.recipes.catalog import RECIPES, find_recipe
 from modularl_td3.settings.declaration import settings_of
-from modularl_td3.settings.import_names import import_named, is_literal, name_of, short_name
+from modularl_td3.settings.fingerprints import DIGEST, recorded, recorded_table
+from modularl_td3.settings.import_names import import_named, is_literal, short_name
 from modularl_td3.storage.folder import RunFolder
 
 # What a run may change when it is resumed. All else is baked into its checkpoint.
 ADJUSTABLE = {
     *("steps", "compile", "threads", "ray_address", "logger", "quiet", "stop_at_return"),
     *("device", "bf16", "tf32"),
-    *("log_every", "eval_every", "eval_episodes", "checkpoint_every"),
+    *("log_every", "eval_every", "eval_envs", "eval_episodes", "checkpoint_every"),
 }
 # These take other names too, so that parentheses mark a function.
 NAMED_FUNCTIONS = ("env", "success_predicate")
-PATHS = ("dataset", "init_from")  # unlike prefill, which is copied into the folder
+PATHS = ("dataset", "init_from", "vec_normalize")  # unlike prefill, which is copied into the folder
 
 
 def saved_settings(recipe: Recipe) -> Values:
@@ -34,17 +36,19 @@ def saved_settings(recipe: Recipe) -> Values:
         if name == "quiet":  # it belongs to the call, not to the run
             continue
         if known[name].is_part:
-            saved[name] = short_name(value)
+            saved[name] = short_name(value if isinstance(value, str) else recorded(value))
         elif known[name].kind is dict:
             saved |= {name: _storable_table(value)} if value else {}
         elif name == "dataset" and not isinstance(value, str):
-            saved[name] = f"<{type(value).__name__}>"
-        elif name in PATHS and (path := Path(value).expanduser()).exists():
+            saved[name] = f"<{type(value).__name__}>"  # inputs.toml has its checksum
+        elif name in PATHS and (path := user_path(value)).exists():
             saved[name] = str(path.absolute())  # or else it is a Minari data set's id
         elif isinstance(value, Usual) and is_users:
             continue  # a loss may declare its own
         elif name != "logger" or isinstance(value, str):
-            saved[name] = name_of(value) if callable(value) else value
+            saved[name] = recorded(value) if callable(value) else value
+    if recipe.recipe.startswith("<"):
+        saved["recipe"] = recorded(type(recipe))
     return portable(saved) | {"preset": False}
 
 
@@ -98,6 +102,8 @@ def saved_actor(saved: Values, policy: Path) -> Any:
 
 
 def _may_replace(name: str, stored: Any, given: Any) -> bool:
+    if name == "env_kwargs" and re.search(DIGEST, str(stored)):  # its plain entries must agree
+        return re.sub(DIGEST, "", stored) == re.sub(DIGEST, "", str(given))
     if stored == given or str(stored).startswith("<"):
         return True
     if not re.match(r"[\w.]+:", str(stored)):  # a table, a built-in recipe or the recipe's own part
@@ -114,7 +120,7 @@ def _storable_table(table: Values) -> Values | str:
     """TOML has no None and no tuples, so a table with them is stored as a Python literal."""
     if _is_toml(table):
         return table
-    return repr(table) if is_literal(table) else f"<{', '.join(table)}>"
+    return repr(table) if is_literal(table) else recorded_table(table)
 
 
 def _is_toml(value: Any) -> bool:

@@ -17,6 +17,8 @@ from modularl_td3.envs.gym.adapter import GymnasiumAdapter
 from modularl_td3.envs.make import EnvSource, bind_env, make_env
 from modularl_td3.envs.simulators.adapter import SimulatorEnv
 from modularl_td3.errors import InputError
+from modularl_td3.generators import seed_everything
+from modularl_td3.internals.torchrl import info_entries
 from modularl_td3.launch.resolve import is_offline
 from modularl_td3.modules.architecture import Architecture
 from modularl_td3.recipes.base import Recipe
@@ -59,20 +61,30 @@ def describe(
             return fitting.read_dataset(recipe, spaces)
         return None
 
-    device = resolve_device(recipe.device)
+    device, earlier = resolve_device(recipe.device), pretrained.architecture if pretrained else None
+    earlier = earlier if saved is None else Architecture.from_json(saved["architecture"])
     if recipe.env is not None:
         source = bind_env(recipe.env, recipe.env_kwargs)
         env = _opened(recipe, source, device, cleanup)
-        spaces, spec = Architecture.from_env(env), env.full_action_spec["action"][0].to("cpu")
+        seed_everything(recipe.seed)  # the env may have seeded them as it was built
+        spec = env.full_action_spec["action"][0].to("cpu")
+        spaces = Architecture.from_env(
+            env, actor_keys=recipe.actor_keys, critic_keys=recipe.critic_keys
+        )
+        if earlier is not None:  # its weights are for what it observed, and how it scaled that
+            keys = [entry.key for entry in earlier.observations]
+            if {*keys} & info_entries(env) and {*keys} <= {*env.observation_keys}:
+                spaces = replace(Architecture.from_env(env, actor_keys=keys), actor_keys=None)
+            spaces = replace(spaces, pixel_ranges=earlier.pixel_ranges)
         count = max(recipe.num_envs or 1, env.batch_size[0] * (recipe.workers or 1))
         task = Task(spaces, spec, device, source, env, 1 if is_offline(recipe) else count)
         return task, read(spaces)
     if (log := read(None)) is None:
-        assert saved is not None
-        spaces = Architecture.from_json(saved["architecture"])
+        assert earlier is not None
+        spaces = earlier
     else:
-        earlier = pretrained.architecture if pretrained else None
         spaces = fitting.spaces_in(log, discrete=recipe.discrete, earlier=earlier)
+        spaces = replace(spaces, pixel_ranges=(earlier or spaces).pixel_ranges)
     return Task(spaces, _action_spec(spaces), device, None, None, 1), log
 
 

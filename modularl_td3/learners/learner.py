@@ -1,7 +1,6 @@
 """`Learner`: the compiled update of any loss."""
 
 import copy
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -207,11 +206,10 @@ class Learner:
 
     @tau.setter
     def tau(self, tau: float) -> None:
-        self._tau = checks.amount("tau", tau, most=1)
-        if self._targets is not None:
-            self._targets.tau = self._tau
-        else:
-            warnings.warn("tau has no effect, as this learner makes no soft update.", stacklevel=3)
+        tau = checks.amount("tau", tau, most=1)
+        if self._targets is None:
+            raise InputError("tau has no effect, as this learner makes no soft update. Leave it.")
+        self._targets.tau = self._tau = tau
 
     @property
     def batch_size(self) -> int:

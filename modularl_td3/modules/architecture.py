@@ -13,6 +13,7 @@ from torchrl.envs import EnvBase, TransformedEnv
 
 from modularl_td3 import checks
 from modularl_td3.errors import InputError
+from modularl_td3.internals.torchrl import info_entries
 from modularl_td3.modules.bounds import ActionBounds
 from modularl_td3.modules.entries import Entry, choose, dotted, joined, size_of
 from modularl_td3.modules.images import SMALLEST_IMAGE, is_image
@@ -42,6 +43,7 @@ class Architecture(NetworkSettings):
     action_low: tuple[float, ...] = ()
     action_high: tuple[float, ...] = ()
     num_actions: int = 0
+    pixel_ranges: tuple[tuple[str, int, int], ...] = ()  # of each image, unless it is 0 to 255
     frame_stack: int = 1
     actor_keys: tuple[NestedKey, ...] | None = None  # None is all of them
     critic_keys: tuple[NestedKey, ...] | None = None
@@ -89,12 +91,20 @@ class Architecture(NetworkSettings):
 
     @classmethod
     def from_env(cls, env: EnvBase, **options: Any) -> Self:
-        """Read the specs of a batched or unbatched env. `options` set the other fields."""
+        """Read the specs of a batched or unbatched env. `options` set the other fields.
+
+        What a TorchRL env reads from Gymnasium's info is left out, unless a side's keys name it.
+        """
+        named = {
+            dotted(k) for side in ("actor_keys", "critic_keys") for k in _listed(options.get(side))
+        }
+        diagnostics = {key for key in info_entries(env) if dotted(key) not in named}
         batch_dims = len(env.batch_size)
         specs = env.full_observation_spec.items(include_nested=True, leaves_only=True)
         observations = tuple(
             Entry(key, tuple(spec.shape[batch_dims:]), str(spec.dtype).removeprefix("torch."))
             for key, spec in specs
+            if key not in diagnostics
             if (key if isinstance(key, str) else key[-1]) not in BOOKKEEPING
             or key in _declared(env, "declared_keys")
         )
@@ -106,6 +116,11 @@ class Architecture(NetworkSettings):
         actions = _describe_actions(env.full_action_spec["action"], batch_dims)
         if options.get("actor_keys") is None:  # a simulator keeps privileged groups from the actor
             options["actor_keys"] = _declared(env, "actor_keys") or None
+        bounds = dict(_declared(env, "pixel_ranges"))
+        ranges = [
+            (dotted(e.key), *bounds[e.key]) for e in observations if is_image(e) and e.key in bounds
+        ]
+        options.setdefault("pixel_ranges", tuple(ranges))
         return cls(observations=observations, **actions, **options)
 
     def to_json(self) -> dict[str, Any]:
@@ -248,8 +263,16 @@ def _stack_key(image: Entry) -> str:
     return f"{dotted(image.key)}_frames".replace(".", "_")
 
 
-def _declared(env: EnvBase, name: str) -> Sequence[NestedKey]:
-    """The keys that an env of `make_env` lists under this name."""
+def _listed(keys: Any) -> Sequence[Any]:
+    return (
+        [key for key in keys if isinstance(key, str | tuple)]
+        if isinstance(keys, list | tuple)
+        else [keys or ""]
+    )
+
+
+def _declared(env: EnvBase, name: str) -> Sequence[Any]:
+    """What an env of `make_env` lists under this name."""
     while isinstance(env, TransformedEnv):
         env = env.base_env
     # Not getattr, which a SerialEnv or ParallelEnv would pass on to workers that may not run yet.
@@ -278,4 +301,7 @@ def _describe_actions(spec: TensorSpec, batch_dims: int) -> dict[str, Any]:
 
 
 def _with_tuples(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: tuple(v) if isinstance(v, list) else v for name, v in values.items()}
+    def frozen(value: Any) -> Any:
+        return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+    return {name: frozen(value) for name, value in values.items()}

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from modularl_td3.errors import InputError
 from modularl_td3.modules.architecture import Architecture
 from modularl_td3.modules.bounds import ActionBounds
-from modularl_td3.modules.entries import Entry, joined
+from modularl_td3.modules.entries import Entry, dotted, joined
 from modularl_td3.modules.history import HistoryEncoder
 from modularl_td3.modules.images import ImageEncoder
 from modularl_td3.modules.normalizer import RunningNormalizer
@@ -29,12 +29,14 @@ class Observing(nn.Module):
             size = self.encoder.size
         elif size and architecture.normalize:
             self.encoder = RunningNormalizer(size)
+        ranges = {key: {"low": low, "high": high} for key, low, high in architecture.pixel_ranges}
         self.cameras = nn.ModuleList(
             ImageEncoder(
                 image,
                 architecture.stacks.get(image, image),
                 channels=architecture.encoder_channels,
                 size=architecture.encoder_size,
+                **ranges.get(dotted(image.key), {}),
             )
             for image in architecture.images
         )

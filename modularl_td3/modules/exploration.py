@@ -270,9 +270,9 @@ class RandomWarmup(Exploration):
 
     >>> from tensordict import TensorDict
     >>> from torchrl.data import Bounded
-    >>> warmup = RandomWarmup(Bounded(1, 2, (1,)), steps=1)
-    >>> [warmup(TensorDict(action=[0.0]))["action"].item() >= 1 for _ in range(2)]
-    [True, False]
+    >>> warmup = RandomWarmup(Bounded(-1, 1, (1,)), steps=1)
+    >>> [warmup(TensorDict(action=[0.0]))["action"].item() == 0 for _ in range(2)]
+    [False, True]
     """
 
     steps: Tensor
@@ -291,6 +291,7 @@ class RandomWarmup(Exploration):
         else:
             low, high = self.bounds.low, self.bounds.high
             uniform = low.lerp(high, torch.rand_like(action, dtype=low.dtype))
+            action = action.clamp(low, high)  # a user's actor may leave them
         return torch.where(self.env_steps < self.steps, uniform, action)
 
 

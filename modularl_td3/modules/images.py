@@ -55,9 +55,20 @@ class ImageEncoder(nn.Module):
     torch.Size([5, 20])
     """
 
-    def __init__(self, image: Entry, source: Entry, *, channels: int, size: int) -> None:
+    def __init__(
+        self,
+        image: Entry,
+        source: Entry,
+        *,
+        channels: int,
+        size: int,
+        low: int = 0,
+        high: int = 255,
+    ) -> None:
         super().__init__()
         self.source, self.size = source, size
+        self.span = max(high - low, 1)
+        self.middle = 0.5 + low / self.span
         self.shared_as: Entry | None = source  # see `share_encoders`
         _, height, width, colours = Geometry.of(image.shape)
         planes = math.prod(source.shape) // (height * width * colours)
@@ -74,7 +85,7 @@ class ImageEncoder(nn.Module):
         batch = checked_pixels(self.source, pixels).shape[: -len(self.source.shape)]
         # In memory the channels come last, which convolutions are quickest on.
         pixels = pixels.reshape(-1, *self.geometry).permute(0, 2, 3, 1, 4).flatten(3).contiguous()
-        hidden = (pixels.to(self.linear.weight.dtype) / 255 - 0.5).permute(0, 3, 1, 2)
+        hidden = (pixels.to(self.linear.weight.dtype) / self.span - self.middle).permute(0, 3, 1, 2)
         for convolution in self.convolutions:
             hidden = convolution(hidden).relu()
         features = self.norm(self.linear(hidden.permute(0, 2, 3, 1).flatten(1))).tanh()

@@ -9,19 +9,21 @@ from torch import Tensor, nn
 LIMIT = 10.0  # deviations; a feature that has barely moved yet would give any number
 ROUNDING = 1e-5  # of the mean: less spread than this is float32's noise on a constant
 VERSION_1_FLOOR = 0.01
+SETTLED = 2**50  # a count of rows, against which no batch changes the statistics
 
 
 class RunningNormalizer(nn.Module):
     """Standardises [..., size] by the mean and variance of all rows seen in training mode.
 
-    A feature's unit does not matter, unless the weights come from format version 1. Those keep
-    their formula, which adds `deviation_floor` to the deviation and has no limit.
+    A feature's unit does not matter, and one that has never moved gives 0. Statistics from format
+    version 1 or from `VecNormalize` keep their own formula, by a `deviation_floor` and a `limit`.
     """
 
     mean: Tensor
     variance: Tensor
     count: Tensor
     deviation_floor: Tensor
+    limit: Tensor
 
     def __init__(self, size: int) -> None:
         super().__init__()
@@ -29,17 +31,19 @@ class RunningNormalizer(nn.Module):
         self.register_buffer("variance", torch.ones(size))
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
         self.register_buffer("deviation_floor", torch.zeros(()))
+        self.register_buffer("limit", torch.full((size,), LIMIT))
         self.register_load_state_dict_pre_hook(keep_version_1_formula)
 
     def forward(self, inputs: Tensor, sample: Tensor | None = None) -> Tensor:
         """In training mode, first learn from `sample`, which defaults to the inputs."""
         if self.training:
             self._update((inputs if sample is None else sample).detach())
-        is_old = self.deviation_floor > 0
+        has_floor, deviation = self.deviation_floor > 0, self.variance.sqrt()
         rounding = ROUNDING * self.mean.abs() + math.sqrt(torch.finfo(torch.float32).tiny)
-        floor = self.deviation_floor.where(is_old, rounding)
-        standard = (inputs - self.mean) / (self.variance.sqrt() + floor)
-        return standard.where(is_old, standard.clamp(-LIMIT, LIMIT))
+        spread = deviation + self.deviation_floor.where(has_floor, rounding)
+        # A network has learned nothing about a constant feature, so it must not see it move.
+        limit = self.limit.where(has_floor | (deviation > rounding / 10), 0)
+        return ((inputs - self.mean) / spread).clamp(-limit, limit)
 
     def _update(self, sample: Tensor) -> None:
         """Pool the moments of the old rows and the new."""
@@ -58,8 +62,10 @@ class RunningNormalizer(nn.Module):
 def keep_version_1_formula(
     module: nn.Module, state: dict[str, Any], prefix: str = "", *_: Any
 ) -> None:
-    """Give a floor to each of the module's normalisers whose saved state has none."""
+    """Give each of the module's normalisers the floor and the limit that its saved state lacks."""
     for key, floor in module.state_dict(prefix=prefix).items():
-        saved = key.removesuffix("deviation_floor") + "variance"
-        if key.endswith("deviation_floor") and saved in state:
-            state.setdefault(key, torch.full_like(floor, VERSION_1_FLOOR))
+        name = key.removesuffix("deviation_floor")
+        if name != key and (variance := state.get(f"{name}variance")) is not None:
+            floor = state.setdefault(key, torch.full_like(floor, VERSION_1_FLOOR))
+            limit = torch.where(floor[..., None] > 0, math.inf, LIMIT).to(variance)
+            state.setdefault(f"{name}limit", limit.expand_as(variance).clone())

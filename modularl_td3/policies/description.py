@@ -24,13 +24,18 @@ def describe(
         action = _tensor(Entry("action", architecture.action_shape))
         action |= {"low": architecture.action_low, "high": architecture.action_high}
     windows = [
-        _tensor(Entry(f"next_{dotted(entry.key)}", entry.shape, entry.dtype))
-        | {"feeds": dotted(entry.key)}
-        for entry in carried
+        _tensor(Entry(f"next_{dotted(entry.key)}", entry.shape, entry.dtype)) for entry in carried
     ]
     for tensor in (*inputs, action):
         if offsets and tensor["name"] in offsets:
             tensor["start"] = offsets[tensor["name"]]
+    taken: set[str] = set()
+    for tensor in (*inputs, action, *windows):  # as "a.b" and ("a", "b") are spelt alike
+        while tensor["name"] in taken:
+            tensor["name"] += "_"
+        taken.add(tensor["name"])
+    for window, fed in zip(windows, inputs[len(inputs) - len(windows) :], strict=True):
+        window["feeds"] = fed["name"]
     settings = _settings_of_run(path)
     columns = settings.get("dataset_columns")
     return {

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from modularl_td3.errors import InputError
+from modularl_td3.paths import user_path
 from modularl_td3.storage.tensor_file import UnreadableFile, read_tree, write_tree
 
 
@@ -20,7 +21,7 @@ def write_policy(
 def read_policy(path: str | Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Return the description and the weights, which are on the CPU."""
     try:
-        policy = read_tree(Path(path).expanduser(), "policy")
+        policy = read_tree(user_path(path), "policy")
     except OSError as error:
         raise InputError(
             f"The policy file {path} cannot be read ({error.strerror}). "

@@ -8,7 +8,6 @@ import io
 import json
 import pickle
 import re
-import warnings
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -21,15 +20,14 @@ import torch
 from torch import Tensor
 
 from modularl_td3.errors import InputError
-from modularl_td3.internals.stable_baselines import last_observations
 from modularl_td3.modules.architecture import Architecture
+from modularl_td3.paths import user_path
 from modularl_td3.policies.stable_baselines_spaces import (
     Unsupported,
     box_bounds,
     observation_entries,
-    pickled_bytes,
-    space_kind,
 )
+from modularl_td3.policies.vec_normalize import normalizer_state
 from modularl_td3.settings.network import ACTIVATIONS
 
 POLICIES = "stable_baselines3.td3.policies"  # DDPG uses them too
@@ -51,7 +49,12 @@ def is_sb3_model(path: str | Path) -> bool:
     return path.is_file() and (path.suffix.lower() == ".zip" or _starts_as_zip(path))
 
 
-def read_sb3(path: str | Path) -> SB3Model:
+def refuse_statistics(path: Path, vec_normalize: object) -> None:
+    if vec_normalize is not None:
+        raise InputError(f"vec_normalize is for Stable-Baselines3's models, not {path}. Drop it.")
+
+
+def read_sb3(path: str | Path, vec_normalize: str | Path | None = None) -> SB3Model:
     path = _file(path)
     try:
         with zipfile.ZipFile(path) as archive:
@@ -64,7 +67,7 @@ def read_sb3(path: str | Path) -> SB3Model:
             _require_td3(data)
             stored = io.BytesIO(archive.read("policy.pth"))
         model = _convert(data, torch.load(stored, map_location="cpu", weights_only=True))
-        sign = _sign_of_vec_normalize(path, data)
+        state = normalizer_state(path, data, model.architecture.observations, vec_normalize)
     except InputError:
         raise
     except Unsupported as error:
@@ -85,18 +88,20 @@ def read_sb3(path: str | Path) -> SB3Model:
             f"{path} cannot be read as a model of Stable-Baselines3 ({type(error).__name__}: "
             f"{error}). Use a whole copy of what model.save wrote."
         ) from error
-    if sign:
-        warnings.warn(
-            f"{path} seems to have been trained under VecNormalize: {sign}. Its statistics are not "
-            "carried over, so the networks need observations that are normalised with them.",
-            stacklevel=1,
-        )
-    return model
+    if state is None:
+        return model
+    encoder = {f"module.encoder.{name}": value for name, value in state.items()}
+    return SB3Model(
+        replace(model.architecture, normalize=True),
+        model.actor | encoder,
+        replace(model.critic_architecture, normalize=True),
+        [critic | encoder for critic in model.critics],
+    )
 
 
 def _file(path: str | Path) -> Path:
     """`model.save("name")` writes name.zip."""
-    path = Path(path).expanduser()
+    path = user_path(path)
     return path if path.exists() else Path(f"{path}.zip")
 
 
@@ -167,23 +172,3 @@ def _activation(text: str | None) -> str:
         if text.lower() == f"<class 'torch.nn.modules.activation.{name.replace('_', '')}'>":
             return name
     raise Unsupported(f"has the activation {text}")
-
-
-def _sign_of_vec_normalize(path: Path, data: Mapping[str, Any]) -> str | None:
-    """A model does not record the wrapper, but it keeps an observation from either side of it."""
-    for file in sorted([*path.parent.glob("*.pkl"), *path.parent.glob(f"{path.stem}/*.pkl")]):
-        if re.search("vec_?norm", file.name, re.IGNORECASE):
-            return f"{file} lies beside it"
-    space, (seen, raw) = data.get("observation_space"), last_observations(data)
-    if not (space and seen and raw) or space_kind(space) != "Box":
-        return None
-    seen, raw = (max(pickled_bytes(each), key=len) for each in (seen, raw))
-    low, high = box_bounds(space)
-
-    def is_inside(observations: bytes) -> bool:
-        values = np.frombuffer(observations, low.dtype).reshape(-1, *low.shape)
-        return bool(((low <= values) & (values <= high)).all())
-
-    if len(seen) != len(raw) or (len(raw) % low.nbytes == 0 and is_inside(raw) > is_inside(seen)):
-        return "its last observation does not fit the observation space"
-    return None

@@ -28,24 +28,28 @@ def observation_entries(space: Stored) -> tuple[Entry, ...]:
     kind = space_kind(space)
     if kind != "Dict":
         shape = [space["n"]] if kind == "Discrete" else space_shape(space)
-        return (_entry("observation", kind, shape, space.get("dtype", "")),)
+        is_bytes = kind == "Box" and space["dtype"] == "uint8"
+        is_bytes = is_bytes and [set(one.flat) for one in box_bounds(space)] == [{0}, {255}]
+        return (_entry("observation", kind, shape, space.get("dtype", ""), is_bytes),)
     # As in "{'goal': Box(-1.0, 1.0, (3,), float32), 'mode': Discrete(2)}"
     _, *parts = re.split(r"""['"]([^'"]+)['"][:,] (\w+)\(""", space["spaces"])
     entries = []
     for key, kind, text in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
         box = re.search(r"\(([\d, ]*)\), (\w+)\)", text)
         sizes, dtype = box.groups() if kind == "Box" and box else (re.split("[a-z)]", text)[0], "")
-        entries.append(_entry(key, kind, re.findall(r"\d+", sizes), dtype))
+        entries.append(
+            _entry(key, kind, re.findall(r"\d+", sizes), dtype, text.startswith("0, 255,"))
+        )
     return tuple(entries)
 
 
-def _entry(key: str, kind: str, sizes: Any, dtype: str) -> Entry:
+def _entry(key: str, kind: str, sizes: Any, dtype: str, is_bytes: bool) -> Entry:
     dtypes = {"Box": dtype.replace("float64", "float32"), "Discrete": "float32"}
     dtypes["MultiBinary"] = "int8"
     if kind not in dtypes:
         raise Unsupported(f"has a {kind} for {key!r}")
     shape = tuple(map(int, sizes))
-    if len(shape) == 3 and dtype == "uint8":  # it would be scaled, and perhaps transposed
+    if len(shape) == 3 and dtype == "uint8" and is_bytes:  # it is scaled, and maybe transposed
         raise Unsupported(f"has an image for {key!r}")
     return Entry(key, shape or (1,), np.dtype(dtypes[kind]).name)
 

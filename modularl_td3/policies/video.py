@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from modularl_td3.errors import InputError, import_extra
+from modularl_td3.paths import user_path
 from modularl_td3.storage.atomic import atomic_write
 
 ENCODINGS: dict[str, dict[str, Any]] = {
@@ -25,7 +26,7 @@ def recording(env: Any, file: str | Path | None) -> Iterator[Callable[[], None]]
     if file is None:
         yield lambda: None
         return
-    file = Path(file).expanduser()
+    file = user_path(file)
     if (suffix := file.suffix.lower()) not in ENCODINGS:
         raise InputError(f"the video {file} must be named with {' or '.join(ENCODINGS)}.")
     ffmpeg = import_extra("imageio_ffmpeg", extra="video", purpose="a video")

@@ -37,6 +37,7 @@ WITHOUT_COLLECTING = {
 WITHOUT_AN_ENV = {
     "eval_every": 0,
     "eval_episodes": None,
+    "eval_envs": None,
     "stop_at_return": None,
     "env_kwargs": None,
     "action_limit": None,

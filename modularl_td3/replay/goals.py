@@ -1,7 +1,8 @@
 """Calling an env's `compute_reward` and `compute_terminated` on many goals."""
 
-from collections.abc import Callable
-from contextlib import suppress
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ import torch
 from torch import Tensor
 
 from modularl_td3.errors import InputError
+from modularl_td3.internals.pytorch import times_changed
+from modularl_td3.settings.fingerprints import fingerprint
 
 GoalFunction = Callable[[Any, Any, dict], Any]
 
@@ -67,3 +70,33 @@ class OnGoals:
                 "Return one number for each."
             )
         return values.reshape(count)
+
+
+@contextmanager
+def leaving_their_envs_alone(*functions: OnGoals | None) -> Iterator[None]:
+    """Refuse methods that change the environment, which is in the middle of a real episode."""
+    methods = [one.function for one in functions if one and inspect.ismethod(one.function)]
+    owners = {id(one.__self__): one.__self__ for one in methods}.values()
+    layers = [vars(x) for one in owners for x in (one, getattr(one, "unwrapped", one))]
+
+    def state() -> list[dict[str, str]]:
+        return [{k: _digest(value) for k, value in layer.items()} for layer in layers]
+
+    before = state()
+    yield
+    for then, now in zip(before, state(), strict=True):
+        if changed := [name for name in then if now.get(name) != then[name]]:
+            raise InputError(
+                f"Relabelling has changed the environment's {changed[0]!r}. Let compute_reward and "
+                "compute_terminated only read their arguments, and move the goal in step."
+            )
+
+
+def _digest(value: Any) -> str:
+    """Reading a large array or a GPU's tensor after each episode would cost too much."""
+    if isinstance(value, Tensor):
+        return f"{id(value)} {times_changed(value)}"
+    is_large = getattr(value, "nbytes", 0) > 2**16 or (
+        isinstance(value, list | dict) and len(value) > 100
+    )
+    return str(id(value)) if is_large else fingerprint(value, opaque=lambda one: b"%d" % id(one))

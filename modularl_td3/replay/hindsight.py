@@ -1,6 +1,5 @@
 """Hindsight experience replay (Andrychowicz et al., 2017, arXiv 1707.01495)."""
 
-import warnings
 from typing import Any, Protocol
 
 import torch
@@ -11,7 +10,7 @@ from modularl_td3 import checks
 from modularl_td3.columns import STEPS, Columns, Key
 from modularl_td3.errors import InputError
 from modularl_td3.replay.episodes import Episodes, OpenEpisodes
-from modularl_td3.replay.goals import GoalFunction, OnGoals
+from modularl_td3.replay.goals import GoalFunction, OnGoals, leaving_their_envs_alone
 from modularl_td3.replay.nstep import NStep
 from modularl_td3.replay.steps import (
     DONE,
@@ -27,8 +26,7 @@ from modularl_td3.replay.streams import Streams, concatenated, with_cuts
 GOAL, NEXT_GOAL, ACHIEVED = "desired_goal", ("next", "desired_goal"), ("next", "achieved_goal")
 WINDOWS = ("history", "critic_history")
 LONGEST_EPISODE = 1000
-# Rounding a goal to float32 may take it across a threshold, about once in a million steps.
-EXCUSED_DISAGREEMENTS, STEPS_FOR_ONE_MORE = 5, 100_000
+NUDGE = 1e-5  # of a goal's numbers; rounding them to float32 may take it across a threshold
 
 
 class Window(Protocol):
@@ -82,7 +80,6 @@ class Hindsight:
         self._nstep = NStep(n_steps, gamma, reward_keys=reward_keys)
         self._goal_columns = None if window is None else window.columns(GOAL)
         self._open = OpenEpisodes(longest)
-        self._excused: float = EXCUSED_DISAGREEMENTS  # below 0 once it has warned
         self._no_rows: Columns = {}
         self._streams = Streams()
 
@@ -138,7 +135,11 @@ class Hindsight:
         steps, last = episodes
         if not len(last):
             return {}
-        self._compare_rewards(steps)
+        with leaving_their_envs_alone(self._reward, self._terminated):
+            self._require_the_real_rewards(steps)
+            return self._copies(steps, last)
+
+    def _copies(self, steps: Columns, last: Tensor) -> Columns:
         device, rows = steps[GOAL].device, torch.arange(len(last))
         steps[TERMINATED] = self._ends_whatever_the_goal(steps)
         steps[DONE] = (rows == last).to(device).reshape(steps[DONE].shape)
@@ -181,20 +182,23 @@ class Hindsight:
     def _terminates(function: OnGoals, steps: Columns) -> Tensor:
         return function(steps[ACHIEVED], steps[NEXT_GOAL]).bool().reshape(steps[TERMINATED].shape)
 
-    def _compare_rewards(self, steps: Columns) -> None:
-        """Wrappers that change rewards or goals would leave copies and real steps at odds."""
-        if self._excused < 0:
-            return
-        given = steps[REWARD].flatten().float()
-        computed = self._reward(steps[ACHIEVED], steps[NEXT_GOAL]).float()
+    def _require_the_real_rewards(self, steps: Columns) -> None:
+        """Or copies and real steps would be at odds."""
+        given, achieved, goal = steps[REWARD].flatten().float(), steps[ACHIEVED], steps[NEXT_GOAL]
+        computed = self._reward(achieved, goal).float()
         wrong = (~computed.isclose(given, rtol=1e-3, atol=1e-4)).nonzero()[:, 0]
-        self._excused += len(given) / STEPS_FOR_ONE_MORE - len(wrong)
-        if self._excused < 0:
-            warnings.warn(
+        for side in (-1, 1) * achieved.is_floating_point():
+            if len(wrong):
+                near, aim = achieved[wrong], goal[wrong]
+                nudged = near + side * NUDGE * (near - aim).sign() * (near.abs() + aim.abs())
+                again = self._reward(nudged, aim).float()
+                wrong = wrong[~again.isclose(given[wrong], rtol=1e-3, atol=1e-4)]
+        if len(wrong):
+            raise InputError(
                 f"A step's reward is {given[wrong[0]]:g}, but compute_reward gives "
-                f"{computed[wrong[0]]:g} for its goals, and relabelled steps get only the latter. "
-                "If a wrapper changes rewards or goals, give it a compute_reward that does too.",
-                stacklevel=1,
+                f"{computed[wrong[0]]:g} for its goals and an empty info, so relabelled steps "
+                "would get wrong rewards. Put all that the reward depends on into achieved_goal. "
+                "If a wrapper changes rewards or goals, give it a compute_reward that does too."
             )
 
     def _as_batch(self, rows: Columns) -> TensorDictBase:

@@ -14,7 +14,7 @@ Settings = dict[str, Any]
 
 # Runs that differ only in these are samples of one experiment.
 INCIDENTAL_SETTINGS = frozenset(
-    {"seed", "eval_every", "eval_episodes", "checkpoint_every", "log_every", "logger"}
+    {"seed", "eval_every", "eval_episodes", "eval_envs", "checkpoint_every", "log_every", "logger"}
     | {"compile", "threads", "ray_address", "quiet"}
 )
 # A user's own parts. A name always shows them, since its recipe's would mislead otherwise.

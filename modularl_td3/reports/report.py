@@ -5,6 +5,7 @@ from pathlib import Path
 
 from modularl_td3.console import console
 from modularl_td3.errors import InputError
+from modularl_td3.paths import user_path
 from modularl_td3.reports import plots
 from modularl_td3.reports.run_groups import RunRecord, find_runs, group_runs
 from modularl_td3.reports.summary import caveats, summarise
@@ -27,6 +28,7 @@ def report(
     lowest: bool = False,
     last: int = 1,
     baseline: str | None = None,
+    ignore: Sequence[str] = (),
     x: str = "steps",
 ) -> Path:
     """Print the scores of the runs at or below `folders`, and return the picture's path.
@@ -41,6 +43,7 @@ def report(
         lowest: Whether a lower value is the better one.
         last: A run's score is the mean of so many of its last values.
         baseline: The group that the others are compared with. By default the first.
+        ignore: Settings, or entries of inputs.toml, in which pooled runs may differ.
         x: "steps" or "seconds".
 
     >>> report("runs", out="curves.png", table="scores.md", last=5)  # doctest: +SKIP
@@ -49,7 +52,7 @@ def report(
     picture = _destination(out or "report.png", "--out", PICTURE_FORMATS)
     table_file = None if table is None else _destination(table, "--table", TABLE_FORMATS)
     _check_options(len(paths), labels, last, x)
-    runs = find_runs(paths, labels)
+    runs = find_runs(paths, labels, ignore)
     if table_file and table_file.resolve() in (RunFolder(r.path).metrics.resolve() for r in runs):
         raise InputError(f"{table_file} holds a run's metrics. Choose another --table.")
     groups = group_runs(runs, metric, last)
@@ -83,7 +86,7 @@ def report(
 
 
 def _destination(file: str | Path, flag: str, formats: Sequence[str]) -> Path:
-    path = Path(file).expanduser()
+    path = user_path(file)
     if path.suffix.lower() not in formats:
         raise InputError(f"{flag} is {path}, but must end in one of {', '.join(formats)}.")
     if not path.parent.is_dir():

@@ -11,11 +11,14 @@ from pathlib import Path
 import numpy as np
 
 from modularl_td3.errors import InputError
+from modularl_td3.paths import shown, user_path
 from modularl_td3.reports.experiments import Settings, experiment_of, name_among, task_of
 from modularl_td3.reports.statistics import running_mean
+from modularl_td3.settings.fingerprints import DIGEST
 from modularl_td3.storage.folder import RunFolder
 from modularl_td3.storage.metrics_file import read_metrics
 from modularl_td3.storage.settings_file import read_settings
+from modularl_td3.suggestions import suggest
 
 RETURNS = ("eval_return", "episode_return")
 
@@ -85,10 +88,12 @@ class Group:
         return np.array([np.mean(list(map(self.score, repeats))) for repeats in self.by_seed()])
 
 
-def find_runs(paths: Iterable[str | Path], labels: Sequence[str] = ()) -> list[RunRecord]:
+def find_runs(
+    paths: Iterable[str | Path], labels: Sequence[str] = (), ignore: Sequence[str] = ()
+) -> list[RunRecord]:
     """Read each run at or below one of `paths` once. A damaged one is left out, with a warning."""
     folders: dict[Path, tuple[RunFolder, str | None]] = {}
-    for index, path in enumerate(Path(path).expanduser() for path in paths):
+    for index, path in enumerate(user_path(path) for path in paths):
         label = labels[index] if labels else None
         for folder in _folders_below(path):
             if (first := folders.setdefault(folder.path.resolve(), (folder, label))[1]) != label:
@@ -106,6 +111,11 @@ def find_runs(paths: Iterable[str | Path], labels: Sequence[str] = ()) -> list[R
         raise InputError("\n".join(faults) or "A report needs at least one run folder.")
     for message in faults:
         warnings.warn(f"A run is left out: {message}", stacklevel=1)
+    names = {name for run in runs for name in run.settings}
+    for name in set(ignore) - names:
+        raise InputError(f"ignore has {name!r}, which no run has. {suggest(name, names)}")
+    for run in runs:
+        run.settings.update(dict.fromkeys(ignore, "any"))
     return runs
 
 
@@ -141,7 +151,9 @@ def _order(group: Group) -> list[str | float]:
 def _folders_below(path: Path) -> list[RunFolder]:
     found = [RunFolder(file.parent) for file in sorted(path.rglob("settings.toml"))]
     # Below `path`, a settings file with no metrics beside it is just a file.
-    found = [folder for folder in found if folder.path == path or folder.metrics.exists()]
+    found = [
+        folder for folder in found if folder.path == path.absolute() or folder.metrics.exists()
+    ]
     if not found:
         reason = "holds no run" if path.is_dir() else "is not a folder"
         raise InputError(f"{path} {reason}. Give a run's folder, or a folder of runs.")
@@ -157,12 +169,17 @@ def _read_run(folder: RunFolder, label: str | None) -> RunRecord:
             f"{folder.settings} is not a run's: it needs an env or a dataset, and numbers for its "
             "limits. Give only folders that `modularl-td3 train` wrote."
         )
+    settings |= read_settings(folder.inputs) if folder.inputs.exists() else {}
+    for name, value in settings.items():
+        # Format versions 1 and 2 stored no digest, so only one sweep's runs are known to agree.
+        if name != "dataset" and re.fullmatch("<.*>", str(value)) and not re.search(DIGEST, value):
+            settings[name] = f"{value} of {folder.name.partition('/')[0]}"
     if "prefill" in settings:  # each run has its own copy
         settings["prefill"] = Path(str(settings["prefill"])).name
     if settings.get("flat_images"):  # as every run of format version 1 has, with images or without
         settings["flat_images"] = _may_observe_images(folder)
     metrics = read_metrics(folder.metrics) if folder.metrics.exists() else {}
-    return RunRecord(folder.path, settings, metrics, label)
+    return RunRecord(Path(shown(folder.path)), settings, metrics, label)
 
 
 def _may_observe_images(folder: RunFolder) -> bool:

@@ -11,7 +11,6 @@ from modularl_td3.reports.statistics import (
     chance_of_beating,
     interquartile_mean,
 )
-from modularl_td3.storage.settings_file import is_unnamed
 
 FEW_SEEDS = 5
 
@@ -56,12 +55,6 @@ def caveats(
     if {group.metric for group in groups} == {*RETURNS}:
         yield "Runs that were not evaluated stand apart, with their training return."
     for group in groups:
-        unnamed = [name for name, value in group.runs[0].settings.items() if is_unnamed(value)]
-        if unnamed and len(group.runs) > 1:
-            yield (
-                f"Runs of {group.label} on {group.env} are pooled, though they may differ in "
-                f"{' and '.join(unnamed)}: settings.toml cannot record a lambda or an object."
-            )
         for repeats in group.by_seed():
             if len(repeats) > 1:
                 paths = ", ".join(str(run.path) for run in repeats)

@@ -74,7 +74,8 @@ class Settings:
                 setattr(cls, name, _hashable(vars(cls)[name]))
         cls.__annotations__ = own
         dataclass(frozen=True, kw_only=True)(cls)
-        settings_of(cls)  # refuses a faulty declaration now
+        # Refuses a faulty declaration now. Uncached, as cloudpickle adds the attributes later.
+        _described.__wrapped__(cls)
 
 
 def settings_of(kind: Any) -> dict[str, Setting]:

@@ -12,6 +12,7 @@ from functools import partial
 from numbers import Integral
 from typing import Any
 
+from modularl_td3 import local_modules
 from modularl_td3.errors import InputError
 
 PACKAGE = __name__.partition(".")[0]
@@ -28,7 +29,7 @@ def name_of(function: Callable[..., Any]) -> str:
         name = f"{called[1:-1] if called[0] == '<' else called[:-2]}({', '.join(shown)})"
         return name if called.endswith("()") and len(shown) == len(given) else f"<{name}>"
     named = function if hasattr(function, "__qualname__") else type(function)
-    home = str(named.__module__)
+    home = str(getattr(named, "__module__", None))
     # A public name outlasts the module that defines it.
     for module in (PACKAGE, home) if home.startswith(f"{PACKAGE}.") else (home,):
         with suppress(ValueError, ImportError, AttributeError):
@@ -56,6 +57,7 @@ def import_named(setting: str, name: str) -> Any:
         raise InputError(f"{setting} is {name}, a function that cannot be imported. {fix}")
     path, parenthesis, rest = name.partition("(")
     arguments, keywords = _arguments(setting, name, f"({rest}" if parenthesis else "()")
+    local_modules.allow(path)
     try:
         function = pkgutil.resolve_name(path)
     except (ValueError, ImportError, AttributeError) as error:

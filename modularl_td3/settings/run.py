@@ -38,6 +38,12 @@ class RunSettings:
         "start from the networks of a run's folder, a policy file or a Stable-Baselines3 "
         "model.zip; if unset, from new ones",
     )
+    vec_normalize: str | None = setting(
+        None,
+        "the VecNormalize statistics that a Stable-Baselines3 model was trained under, or none; "
+        "if unset, those beside the model",
+        needs=("init_from",),
+    )
     stop_at_return: float | None = setting(
         None,
         "stop once an evaluation's mean return reaches this, or training's if eval_every is 0; if "
@@ -98,6 +104,12 @@ class RunSettings:
         "steps between evaluations; 0 for none; if unset, 5,000 times ceil(num_envs / 50)",
     )
     eval_episodes: int = setting(10, "episodes in an evaluation", positive=True, most=100_000)
+    eval_envs: int | None = setting(
+        None,
+        "further envs that an evaluation may open; 0 evaluates on those that collect, between "
+        "episodes; if unset, eval_episodes for Gymnasium's own tasks and tensor envs, and else 0",
+        most=2**20,
+    )
     checkpoint_every: int | None = setting(
         None,
         "steps between checkpoints; 0 saves only at the start and the end; if unset, 50,000 times "

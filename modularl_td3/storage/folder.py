@@ -3,17 +3,18 @@
 import itertools
 import os
 import re
-import shlex
+import uuid
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
 from filelock import FileLock, Timeout
 
-from modularl_td3.errors import InputError
+from modularl_td3.errors import InputError, RunError
+from modularl_td3.paths import as_argument, user_path
 from modularl_td3.storage.atomic import PARTIAL_FILES, writing
 
-LOCK_NAME = ".lock"
+LOCK_NAME, OWNER_NAME = ".lock", ".owner"
 SWEEP_SETTINGS = "sweep.toml"
 
 
@@ -29,14 +30,16 @@ class RunFolder:
     """
 
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
+        self.path = user_path(path).absolute()  # the working folder may change during a run
         self.settings = self.path / "settings.toml"
         self.metrics = self.path / "metrics.csv"
         self.policy = self.path / "policy.td3"
         self.best_policy = self.path / "best-policy.td3"
         self.checkpoints = self.path / "checkpoints"
         self.prefill = self.path / "prefill.pt"
-        self._lock = FileLock(self.path.absolute() / LOCK_NAME, timeout=0, thread_local=False)
+        self.inputs = self.path / "inputs.toml"
+        self._token = uuid.uuid4().hex
+        self._lock = FileLock(self.path / LOCK_NAME, timeout=0, thread_local=False)
 
     @classmethod
     def create(cls, path: str | Path) -> Self:
@@ -73,7 +76,7 @@ class RunFolder:
     @property
     def name(self) -> str:
         """For a run of a sweep, its path from the sweep's folder on."""
-        path = self.path.absolute()
+        path = self.path
         sweeps = (above for above in path.parents[:2] if (above / SWEEP_SETTINGS).exists())
         return path.relative_to(next(sweeps, path).parent).as_posix()
 
@@ -93,10 +96,25 @@ class RunFolder:
             self._acquire()
         for leftover in self.path.glob(PARTIAL_FILES):
             leftover.unlink(missing_ok=True)
+        with writing(self.path):
+            (self.path / OWNER_NAME).write_text(self._token)
         return self
 
     def __exit__(self, *exception: object) -> None:
+        with suppress(OSError, RunError):
+            self.require_own()
+            (self.path / OWNER_NAME).unlink()
         self._lock.release()
+
+    def require_own(self) -> None:
+        """Call it before each write. A lock does not notice that its folder has gone."""
+        with suppress(OSError):
+            if (self.path / OWNER_NAME).read_text() == self._token:
+                return
+        raise RunError(
+            f"{self.path} was moved, deleted or replaced during the run, which stops so as to "
+            "overwrite nothing. If it was moved, resume it there."
+        )
 
     def _acquire(self) -> None:
         with writing(self.path):
@@ -115,7 +133,8 @@ class RunFolder:
                 f"`{resume_command(self.path)}`, or choose another --out."
             )
         # A lock or a half-written file is all that a run killed at its very start leaves.
-        if any(p.name != LOCK_NAME and not p.match(PARTIAL_FILES) for p in self.path.iterdir()):
+        leftovers = (LOCK_NAME, OWNER_NAME, PARTIAL_FILES)
+        if not all(any(map(file.match, leftovers)) for file in self.path.iterdir()):
             raise InputError(
                 f"{self.path} is not empty, and holds no run to resume. Choose another --out."
             )
@@ -139,4 +158,4 @@ def folder_name(text: str) -> str:
 
 
 def resume_command(path: Path) -> str:
-    return f"modularl-td3 resume {shlex.quote(str(path))}"
+    return f"modularl-td3 resume {as_argument(path)}"

@@ -119,7 +119,7 @@ class _Contents(NamedTuple):
 def _read(path: Path) -> _Contents:
     from modularl_td3.storage.tables import numbers, read_table
 
-    table = read_table(path, COLUMNS, as_text=True)
+    table = read_table(path, COLUMNS, text=["*"])
     if _ends_in_half_a_row(path):
         table = table.iloc[:-1]
     table = table.loc[:, (table.columns != "") | table.notna().any().to_numpy()]

@@ -10,17 +10,18 @@ from typing import Any
 import tomli_w
 
 from modularl_td3.errors import InputError
+from modularl_td3.paths import user_path
 from modularl_td3.storage import versions
 from modularl_td3.storage.atomic import atomic_write
 
-PATHS = ("prefill", "dataset", "init_from")
+PATHS = ("prefill", "dataset", "init_from", "vec_normalize")
 
 
 def read_settings(path: str | Path) -> dict[str, Any]:
     """Return a file's settings under their Python names. The keys inside a table stay as typed."""
     settings: dict[str, Any] = {}
     spellings: dict[str, str] = {}
-    for spelling, value in _parse(Path(path).expanduser()).items():
+    for spelling, value in _parse(user_path(path)).items():
         name = spelling.replace("-", "_")
         if name in settings:
             raise InputError(
@@ -33,7 +34,7 @@ def read_settings(path: str | Path) -> dict[str, Any]:
     settings = versions.upgrade("settings", settings, version, source=path)
     for name in PATHS:  # beside the file, wherever that moves
         if isinstance(settings.get(name), str):
-            beside = Path(path).expanduser().parent / Path(settings[name]).expanduser()
+            beside = user_path(path).parent / user_path(settings[name])
             if name == "prefill" or os.path.exists(beside):  # noqa: PTH110  (it may be a Minari id)
                 settings[name] = str(beside)
     return settings
@@ -44,13 +45,6 @@ def write_settings(path: str | Path, settings: Mapping[str, Any]) -> None:
     given = {name: _plain(name, value) for name, value in settings.items() if value is not None}
     with atomic_write(path) as file:
         tomli_w.dump({"format_version": versions.current("settings"), **given}, file)
-
-
-def is_unnamed(value: Any) -> bool:
-    """Whether a stored value has a stand-in such as <plant:<lambda>> for what has no name."""
-    if isinstance(value, dict | list):
-        return any(map(is_unnamed, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, str) and value.startswith("<") and value.endswith(">")
 
 
 def _plain(name: str, value: Any) -> Any:

@@ -3,8 +3,7 @@
 import csv
 import itertools
 import re
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,58 +15,122 @@ from modularl_td3.errors import InputError
 SEPARATORS = ",;\t| "
 HEAD_LINES = 200  # the header is among these
 PART_ROWS = 1 << 14
-TRUTH_VALUES = {"true": "1", "yes": "1", "false": "0", "no": "0"}
+WORDS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
+WORDS |= dict.fromkeys(("", "na", "n/a", "#n/a", "null", "none"), "nan")
 OTHER_MARK = {".": ",", ",": "."}
 
 
-def read_table(path: str | Path, expected: Iterable[str], *, as_text: bool = False) -> pd.DataFrame:
+def read_table(
+    path: str | Path, expected: Iterable[str], *, text: Iterable[str] = ()
+) -> pd.DataFrame:
     """Read the table under the header that has most of the `expected` names or `*` patterns.
 
-    The index is each row's number in the file, from 1. Empty rows are left out.
+    The index is each row's number in the file, from 1. Empty rows are left out. The columns that
+    `text` names are not converted.
     """
-    return pd.concat(read_parts(path, expected, as_text=as_text))
+    return pd.concat(read_parts(path, expected, text=text))
 
 
 def read_parts(
-    path: str | Path, expected: Iterable[str], *, as_text: bool = False
-) -> Iterator[pd.DataFrame]:
+    path: str | Path, expected: Iterable[str], *, text: Iterable[str] = (), encoding: str = "utf-8"
+) -> Generator[pd.DataFrame, None, None]:
     """Yield the table of `read_table` some rows at a time, and at least once."""
+    encoding = "utf-8-sig" if encoding == "utf-8" else encoding
     with (
         _naming_faults(path),
-        Path(path).open(encoding="utf-8-sig", errors="backslashreplace") as file,
+        Path(path).open(encoding=encoding, errors="backslashreplace") as file,
     ):
         head = list(itertools.islice(file, HEAD_LINES))
         separator, above, names, body = _find_header(path, head, list(expected))
         cells = pd.Series([cell.strip() for row in body for cell in row], dtype=object)
         decimal = "," if _is_decimal(cells, ",") and not _is_decimal(cells, ".") else "."
+        rows = [row for row in body if any(row)]
+        has_units = len(rows) > 1 and rows[0] is body[0] and _is_units(*rows[:2])
+        if rows and _is_numbered_by_r(head[above + 1], len(names), rows):
+            names = ["", *names]
+        skipped = above + 1 + has_units
         file.seek(0)
+        width = _width(path, file, separator, skipped, names)
+        file.seek(0)
+        unconverted = {found for name in text for found in _matches(name, names)}
         parts = pd.read_csv(
             file,
             sep=separator,
             decimal=decimal,
-            skiprows=above,
+            skiprows=skipped,
+            names=range(width),
             index_col=False,
             skipinitialspace=True,
             skip_blank_lines=False,  # they count as rows
-            dtype=str if as_text else None,
-            keep_default_na=not as_text,
+            dtype={place: str for place, name in enumerate(names) if name in unconverted},
+            keep_default_na=False,
             na_values=[""],
             chunksize=PART_ROWS,
             low_memory=False,
         )
-        while (part := _next_part(parts)) is not None:
-            part.columns = pd.Index(names)
-            part.index += above + 2
+        for part in parts:
+            part = part.iloc[:, : len(names)].set_axis(names, axis=1)
+            part.index += skipped + 1
             if part.iloc[:, 0].hasnans:
                 part = part.dropna(how="all")
             part.attrs = {"path": str(path), "decimal": decimal}
             yield part
 
 
-def _next_part(parts: Iterator[pd.DataFrame]) -> pd.DataFrame | None:
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", pd.errors.ParserWarning)  # pandas would drop the cells
-        return next(parts, None)
+def _width(
+    path: str | Path, lines: Iterator[str], separator: str, skipped: int, names: list[str]
+) -> int:
+    """Return the most cells in a row. pandas would shift, drop or swallow those that do not fit."""
+    rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    named, widest = len(names), 0
+    fix = "Give each row one cell a column, and put a cell with the separator in quotes."
+    for number, row in enumerate(itertools.islice(rows, skipped, None), start=skipped + 1):
+        widest = max(widest, len(row))
+        if len(row) > named and any(cell.strip() for cell in row[named:]):
+            raise InputError(
+                f"{path} is not a regular table: row {number} has {len(row)} cells, but its header "
+                f"{named}. {fix}"
+            )
+        if rows.line_num != number and (start := _swallowed(row, separator, named)):
+            raise InputError(
+                f"{path}, row {number}: the quote before {start!r} is not closed in its line, so "
+                "the cell would swallow the rows after it. Remove that quote, or close it."
+            )
+    if widest and any(names[widest:]):
+        raise InputError(
+            f"{path} has {named} names in its header, but at most {widest} cells in a row, so the "
+            f"columns cannot be told. {fix}"
+        )
+    return max(widest, named)
+
+
+def _swallowed(row: list[str], separator: str, width: int) -> str | None:
+    """Return the start of a cell if its lines, unquoted, would be whole rows."""
+    whole = max(width - 1, 1)
+    if any(line.count(separator) >= whole for line in separator.join(row).split("\n")[1:]):
+        cells = (cell for cell in row if "\n" in cell and cell.count(separator) >= whole)
+        return next((cell.partition("\n")[0] for cell in cells), None)
+    return None
+
+
+def _is_units(row: list[str], following: list[str]) -> bool:
+    """Whether a row has words, and no number, where the next one has numbers."""
+    numeric = [_is_number(cell.replace(",", ".")) for cell in (*row, *following)]
+    words = [
+        cell for cell, number in zip(row, numeric[len(row) :], strict=False) if number and cell
+    ]
+    return not any(numeric[: len(row)]) and len(words) > 1
+
+
+def _is_numbered_by_r(line: str, named: int, rows: list[list[str]]) -> bool:
+    """`write.table` starts each row with its name in quotes, and has no heading for those."""
+    return line.startswith('"') and all(len(row) == named + 1 and row[-1] for row in rows)
+
+
+def encoding_hint(text: str) -> str:
+    is_misread = "\0" in text or re.search(r"\\x[89a-f][0-9a-f]", text)
+    hint = 'It is not UTF-8 text. Save it so, or give its encoding, such as "utf-16" or "cp1252".'
+    return hint if is_misread else ""
 
 
 @contextmanager
@@ -76,13 +139,12 @@ def _naming_faults(path: str | Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(f"{path} cannot be read ({error.strerror}). Check the path.") from error
-    except (csv.Error, pd.errors.ParserError, pd.errors.ParserWarning) as error:
-        cause = str(error).strip().rpartition("C error: ")[2]
-        if isinstance(error, Warning):
-            cause = "its rows have more cells than its header"
+    except (LookupError, UnicodeError) as error:
+        raise InputError(f"{path} cannot be decoded ({error}). Check its encoding.") from error
+    except (csv.Error, pd.errors.ParserError) as error:
         raise InputError(
-            f"{path} is not a regular table: {cause}. Give each row one cell a column, and put "
-            "a cell that holds the separator in quotes."
+            f"{path} is not a regular table: {str(error).strip().rpartition('C error: ')[2]}. "
+            "Close each quote in the line that opens it."
         ) from error
 
 
@@ -103,7 +165,7 @@ def numbers(table: pd.DataFrame, column: str) -> np.ndarray:
     if isinstance(cells.dtype, np.dtype) and cells.dtype.kind in "biuf":
         return cells.to_numpy()
     text = cells.astype(object).fillna("").astype(str).str.strip().str.lower()
-    text = text.str.replace("−", "-").replace(TRUTH_VALUES).replace("", "nan")
+    text = text.str.replace("−", "-").replace(WORDS)
     decimal = table.attrs.get("decimal", ".")
     other = OTHER_MARK[decimal]
     if not _is_decimal(text, other):
@@ -133,6 +195,8 @@ def _find_header(
         rows = list(csv.reader(head, delimiter=separator, skipinitialspace=True))
         for above, row in enumerate(rows):
             names = [cell.strip() for cell in row]
+            if names and re.match(r"[#%]( |$)", names[0]) and (separator == " " or names[0][1:]):
+                names = [*names[0][1:].split(None, 0), *names[1:]]  # as numpy.savetxt marks it
             # A title may hold a name too, and spaces split it into many cells.
             hits = sum(bool(_matches(name, names)) for name in expected)
             score = (hits, len(names) if separator != " " else 0)
@@ -142,8 +206,10 @@ def _find_header(
         return found
     if not (first := next((line.strip() for line in head if line.strip()), "")):
         raise InputError(f"{path} is empty. It needs a header row and rows of numbers.")
-    if "\0" in "".join(head):
-        raise InputError(f"{path} is not UTF-8 text. Save it as CSV in UTF-8.")
+    if hint := encoding_hint("".join(head)):
+        raise InputError(
+            f"{path} has no header row with {' or '.join(map(repr, expected))}. {hint}"
+        )
     raise InputError(
         f"{path} has no header row with {' or '.join(map(repr, expected))} in its first "
         f"{HEAD_LINES} lines, and starts with {first[:200]!r}. Check the names of its columns."

@@ -63,8 +63,8 @@ def _loop_with_transforms(state: dict[str, Any]) -> dict[str, Any]:
         algorithm["replay"] = {"buffers": old["buffers"], "transforms": transforms}
         algorithm["logged_rows"] = algorithm["log"].pop("rows") if "log" in algorithm else 0
     pending = 0 if batch is None else batch["action"].shape[:2].numel()
-    settings = _without_idle_clip(settings)
-    return state | {"settings": settings, "algorithm": algorithm, "pending": pending}
+    added = {"pending": pending, "awaits_an_end": False}
+    return state | {"settings": _without_idle_clip(settings), "algorithm": algorithm} | added
 
 
 MIGRATIONS: dict[str, list[Migration]] = {

@@ -4,7 +4,6 @@ import copy
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -18,7 +17,6 @@ from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from modularl_td3 import checks
 from modularl_td3.collectors.acting import hidden_keys, restarted, under_next
-from modularl_td3.collectors.serving import seed_everything
 from modularl_td3.devices import resolve_device
 from modularl_td3.envs.base import BatchedEnv
 from modularl_td3.envs.info import success_in
@@ -29,7 +27,7 @@ from modularl_td3.envs.make import (
     make_evaluation_env,
 )
 from modularl_td3.errors import InputError, RunError
-from modularl_td3.generators import generators_kept
+from modularl_td3.generators import generators_kept, seed_everything
 from modularl_td3.modules.architecture import Architecture
 from modularl_td3.policies.predicting import architecture_of
 from modularl_td3.policies.video import recording
@@ -76,31 +74,41 @@ def score(
     usual = math.ceil(episodes / math.ceil(episodes / MOST_PARALLEL_EPISODES))  # in equal rounds
     allowed = usual if num_envs is None else checks.count("num_envs", num_envs, least=1)
     is_limited = allowed < usual and not is_tensor_env(env_source)
-    with ExitStack() as stack:
-        stack.enter_context(generators_kept())  # a user's env may draw from them
+    with generators_kept():  # a user's env may draw from them
         if seed is not None:
             seed_everything(checks.count("seed", seed, least=0) % 2**32)
-        stack.enter_context(torch.no_grad())
-        stack.enter_context(set_exploration_type(ExplorationType.DETERMINISTIC))
+        count = allowed if is_limited else usual
         env = make_evaluation_env(
-            env_source,
-            num_envs=allowed if is_limited else usual,
-            device=device,
-            seed=seed,
-            render=video is not None,
+            env_source, num_envs=count, device=device, seed=None, render=video is not None
         )
-        stack.callback(env.close, raise_if_closed=False)
-        if trained := architecture_of(policy):
-            _check_actions(trained, env.action_spec[0].to("cpu"))
-        policy = copy.deepcopy(policy).to(env.device).eval()
-        rounds = []
+        try:
+            return score_on(env, policy, episodes, seed, video, reseeds=is_limited)
+        finally:
+            env.close(raise_if_closed=False)
+
+
+@torch.no_grad()
+def score_on(
+    env: EnvBase,
+    policy: nn.Module,
+    episodes: int,
+    seed: int | None,
+    video: str | Path | None = None,
+    *,
+    reseeds: bool = True,  # each round, as its rows would have been side by side
+) -> Score:
+    """Play on an open environment, and leave it in the middle of an episode."""
+    if trained := architecture_of(policy):
+        _check_actions(trained, env.action_spec[0].to("cpu"))
+    policy, rounds = copy.deepcopy(policy).to(env.device).eval(), []
+    with set_exploration_type(ExplorationType.DETERMINISTIC):
         for played in range(0, episodes, env.batch_size[0]):
-            if played and is_limited and seed is not None:
-                env.set_seed(seed + played)  # as the rows would have had, side by side
+            if seed is not None and (reseeds or not played):
+                env.set_seed(seed + played)
             with recording(env, None if played else video) as add_frame:
                 rounds.append(_first_episodes(env, policy, episodes - played, add_frame))
-        if isinstance(env, BatchedEnv):
-            env.check_health()
+    if isinstance(env, BatchedEnv):
+        env.check_health()
     returns, successes = map(torch.cat, zip(*rounds, strict=True))
     # An env may mention success only where there is one.
     rate = successes.nan_to_num().bool().double().mean().item()
@@ -123,11 +131,10 @@ def _check_actions(trained: Architecture, spec: TensorSpec) -> None:
         low, high = (bound.flatten().float() for bound in (spec.space.low, spec.space.high))
         own_low, own_high = torch.tensor([trained.action_low, trained.action_high])
         if ((own_low < low) | (own_high > high)).any():
-            warnings.warn(
+            raise InputError(
                 f"The policy acts from {own_low.tolist()} to {own_high.tolist()}, beyond this "
-                f"environment's bounds, {low.tolist()} to {high.tolist()}. Its actions are passed "
-                "on as they are.",
-                stacklevel=1,
+                f"environment's bounds, {low.tolist()} to {high.tolist()}. Wrap it in "
+                "gymnasium.wrappers.RescaleAction, or in a TransformAction that clips."
             )
 
 

@@ -1,5 +1,6 @@
 """A run's collector, and the steps that it has collected since the run last learned."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from tensordict import TensorDict, TensorDictBase
 from modularl_td3.collectors.device import DeviceCollector
 from modularl_td3.collectors.pool import WorkerPool
 from modularl_td3.modules.history import HistoryWindow
-from modularl_td3.replay.steps import columns_of, end_episodes
+from modularl_td3.replay.steps import DONE, columns_of, end_episodes
 
 
 class Experience:
@@ -23,10 +24,12 @@ class Experience:
     ) -> None:
         self.collector, self._window, self._seed, self._device = collector, window, seed, device
         self._held: TensorDictBase | None = None
+        self._last_done: torch.Tensor | None = None
 
     def collect(self, frames: int) -> TensorDictBase:
         batch = self.collector.collect(frames)
         self._held = batch if self._held is None else torch.cat([self._held, batch], dim=1)
+        self._last_done = batch[DONE]
         return batch
 
     def take(self) -> TensorDictBase:
@@ -35,13 +38,22 @@ class Experience:
         batch, self._held = self._held, None
         return batch if self._window is None else self._window.add_next(batch)
 
-    def cut(self, step: int) -> None:
-        """Note that the environments were reset after the held steps, if any."""
-        if isinstance(self.collector, DeviceCollector):  # or the run's first episodes would recur
-            entropy = np.random.SeedSequence([self._seed, step])
-            self.collector.set_seed(int(entropy.generate_state(1)[0] >> 1))
+    def has_ended_an_episode(self) -> bool:
+        """Whether the latest step did, in any environment."""
+        return self._last_done is None or bool(self._last_done[:, -1].any())
+
+    def restart(self, step: int, function: Callable[[Any], Any] | None = None) -> Any:
+        """Start new episodes, after calling `function` with the env. Held steps end theirs."""
         if self._held is not None:
             end_episodes(columns_of(self._held))
+        self._last_done = None
+        # By the step, or the run's first episodes would recur.
+        seed = int(np.random.SeedSequence([self._seed, step]).generate_state(1)[0] >> 1)
+        if function is not None:
+            return self.collector.lend(function, seed)
+        if isinstance(self.collector, DeviceCollector):  # workers have done so as they loaded
+            self.collector.set_seed(seed)
+        return None
 
     def state_dict(self) -> dict[str, Any]:
         return {

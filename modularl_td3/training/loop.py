@@ -11,15 +11,15 @@ from torchrl.checkpoint import GlobalRNGState
 from modularl_td3 import devices
 from modularl_td3.collectors.pool import WorkerPool
 from modularl_td3.console import console
-from modularl_td3.errors import InputError, RunError
+from modularl_td3.errors import LEARNING_FIX, InputError, NotFinite, RunError
 from modularl_td3.generators import restore_generators
 from modularl_td3.settings.run import RunSettings
 from modularl_td3.storage import versions
 from modularl_td3.storage.checkpoints import Checkpoints
-from modularl_td3.storage.folder import RunFolder, resume_command
+from modularl_td3.storage.folder import resume_command
 from modularl_td3.training.algorithms import Algorithm, Scalars
 from modularl_td3.training.experience import Experience
-from modularl_td3.training.monitor import LEARNING_FIX, Monitor
+from modularl_td3.training.monitor import Monitor
 from modularl_td3.training.progress import Progress
 from modularl_td3.training.records import Records, require_own_names
 from modularl_td3.training.run import Run
@@ -47,21 +47,31 @@ class Loop:
         self.run, self.algorithm, self.experience = run, algorithm, experience
         self.settings, self._saved_settings, self._records = settings, saved_settings, records
         self._device = next(algorithm.network.parameters()).device
-        self._checkpoints = Checkpoints(RunFolder(run.path).checkpoints)
+        self._checkpoints = Checkpoints(records.folder.checkpoints)
         self._num_envs = experience.collector.num_envs if experience else 1
         keys = [entry.key for entry in algorithm.architecture.observations]
         self._monitor = Monitor(self._num_envs, keys, self._device, compile=settings.compile)
         self._pending = 0  # steps that have been taken, and not yet learned from
+        self._lends = experience is not None and not settings.eval_envs
+        self._awaits_an_end = False  # of an episode, to evaluate on the envs that collect
         self._saved_step: int | None = None
         self._latest_return: float | None = None  # of the kind that `stop_at_return` looks at
 
     def train(self, callback: Callback | None = None) -> None:
+        self.run.lend = self._restart if self._lends else None
+        try:
+            self._train(callback)
+        finally:
+            self.run.lend = None
+
+    def _train(self, callback: Callback | None) -> None:
         run, settings = self.run, self.settings
         with DeferredSignals() as signals:
             if self._saved_step is None:
                 self._records.begin(0, keep_until=-1, seconds=0)
                 self._save()
-            elif not self._has_steps_left():
+            self._records.repair_policy(run.step)
+            if not self._has_steps_left():
                 console.print(f"The run has done its {run.step:,} steps. Give --steps to go on.")
                 return
             with Progress(settings.steps, run.step) as self._progress:
@@ -97,8 +107,11 @@ class Loop:
     def _advance(self) -> None:
         settings, size = self.settings, self.settings.frames_per_batch or 1
         left = settings.steps - self.run.step
-        if (frames := min(size - self.run.step % size, left + -left % self._num_envs)) > 0:
-            self._take_steps(frames)
+        frames = min(size - self.run.step % size, left + -left % self._num_envs)
+        while frames > 0:
+            self._take_steps(some := self._num_envs if self._awaits_an_end else frames)
+            if (frames := frames - some) and self._may_evaluate():
+                self._log(evaluate=True)
         start, step = self.run.step - self._pending, self.run.step
         is_short, is_last = self._pending < size, step >= settings.steps
 
@@ -114,13 +127,18 @@ class Loop:
         if not devices.is_accelerator(self._device):  # which a check would stall
             self._monitor.check()
 
-        if is_due(settings.log_every) or is_due(settings.eval_every):
-            self._log(evaluate=is_due(settings.eval_every))
+        self._awaits_an_end |= is_due(settings.eval_every)
+        evaluate = self._awaits_an_end and (is_last or self._may_evaluate())
+        if evaluate or is_due(settings.log_every):
+            self._log(evaluate=evaluate)
         self._progress.update(step, has_learned=bool(learned))
         if is_short:
             self._records.save_policy(step)
         elif is_last or is_due(settings.checkpoint_every) or self._has_reached_return():
             self._save()
+
+    def _may_evaluate(self) -> bool:
+        return not (self._lends and self.experience) or self.experience.has_ended_an_episode()
 
     def _watch(self, metrics: Scalars) -> None:
         try:
@@ -135,6 +153,9 @@ class Loop:
             collector = self.experience.collector
             try:
                 batch = self.experience.collect(frames)
+            except NotFinite as error:
+                step = self.run.step + error.steps * self._num_envs
+                raise RunError(f"At step {step:,}, {error}") from None
             except Exception as error:
                 if not (isinstance(error, RunError) and isinstance(collector, WorkerPool)):
                     self._save_from_a_broken_batch(collector.restorable)
@@ -162,6 +183,7 @@ class Loop:
         row = self._monitor.take()
         row |= self.experience.collector.take_info() if self.experience else {}
         if evaluate:
+            self._awaits_an_end = False
             try:
                 row |= self.run.score(self.settings.eval_episodes).metrics()
             except Exception:  # no fault of what has been learned
@@ -200,6 +222,7 @@ class Loop:
             "algorithm": self.algorithm.state_dict(),
             **(self.experience.state_dict() if self.experience else {}),
             "pending": self._pending,
+            "awaits_an_end": self._awaits_an_end,
             "monitor": self._monitor.state_dict(),
             "generators": GlobalRNGState().state_dict(),
         }
@@ -209,21 +232,23 @@ class Loop:
         self._latest_return = state.get("latest_return")
         self.algorithm.load_state_dict(state["algorithm"])
         self._monitor.load_state_dict(state["monitor"])
-        self._pending = state["pending"]
+        self._pending, self._awaits_an_end = state["pending"], state["awaits_an_end"]
         if self.experience and not self.experience.load_state_dict(state) and step:
             warnings.warn(
                 "The environment's state cannot be restored, so it is reset, and the episodes that "
                 "were under way count as truncated. What was learned and collected is kept.",
                 stacklevel=1,
             )
-            self._cut_episodes(self.experience)
+            self._restart()
         last_row = step - 1 if self._pending else step
         self._records.begin(step, keep_until=last_row, seconds=state["seconds"])
         then = torch.device(state["settings"]["device"])
         restore_generators(state["generators"], then=then, now=self._device)
 
-    def _cut_episodes(self, experience: Experience) -> None:
+    def _restart(self, function: Callable[[Any], Any] | None = None) -> Any:
+        """Cut off the episodes that are under way, and lend the envs to `function`."""
+        assert self.experience is not None
         self._monitor.cut()
-        experience.cut(self.run.step)
         if not self._pending:
             self.algorithm.cut(self._num_envs)
+        return self.experience.restart(self.run.step, function)

@@ -12,12 +12,10 @@ from torch.nn import functional as F
 from modularl_td3 import devices
 from modularl_td3.capture import Captured
 from modularl_td3.columns import Columns
-from modularl_td3.errors import InputError, RunError
+from modularl_td3.errors import ENV_FIX, LEARNING_FIX, InputError, RunError
 from modularl_td3.replay.steps import DONE, REWARD
 
 NEVER = 2**62
-ENV_FIX = "Fix the environment"
-LEARNING_FIX = "Learning has diverged: lower lr, or scale the rewards down"
 
 
 class Monitor:

@@ -13,6 +13,7 @@ from modularl_td3.policies.loading import save_policy
 from modularl_td3.policies.policy_file import read_policy
 from modularl_td3.storage.folder import RunFolder
 from modularl_td3.storage.metrics_file import COLUMNS, MetricsFile
+from modularl_td3.storage.versions import NewerFormat
 from modularl_td3.training.algorithms import Algorithm, Scalars
 from modularl_td3.training.loggers import log_row
 
@@ -36,7 +37,7 @@ class Records:
     def __init__(
         self, folder: RunFolder, algorithm: Algorithm, logger: Logger | None, review: Review
     ) -> None:
-        self._folder, self._algorithm, self._logger = folder, algorithm, logger
+        self.folder, self._algorithm, self._logger = folder, algorithm, logger
         self._metrics = MetricsFile(folder.metrics, COLUMNS)
         self._review: Review | None = review
         # Read from the file, which may be younger than the checkpoint that the run goes on from.
@@ -62,6 +63,7 @@ class Records:
         if step > last_step:
             timing["steps_per_second"] = round((step - last_step) / (now - then), 3)
         row = {"step": step, **timing, **self._algorithm.status(), **row}
+        self.folder.require_own()
         self._metrics.append(row)
         log_row(self._logger, row)
         if row.get("eval_return", -math.inf) > self._best:
@@ -72,9 +74,19 @@ class Records:
             warnings.warn(warning, stacklevel=1)
         return row
 
+    def repair_policy(self, step: int) -> None:
+        """Write the latest policy again if its file is missing or damaged."""
+        try:
+            read_policy(self.folder.policy)
+        except NewerFormat:
+            raise
+        except InputError:
+            self.save_policy(step)
+
     def save_policy(self, step: int, *, best: bool = False) -> None:
+        self.folder.require_own()
         algorithm = self._algorithm
-        path = self._folder.best_policy if best else self._folder.policy
+        path = self.folder.best_policy if best else self.folder.policy
         about = {"step": step} | ({"eval_return": self._best} if best else {})
         network, offsets = algorithm.keeper.policy, algorithm.offsets
         save_policy(path, algorithm.actor, algorithm.architecture, network, offsets, **about)

@@ -1,7 +1,8 @@
 """What `train` and `resume` return."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 from torchrl.data import TensorDictReplayBuffer
 
+from modularl_td3 import checks
 from modularl_td3.envs.make import EnvSource, bind_env
 from modularl_td3.errors import InputError
 from modularl_td3.policies.loading import evaluation_policy
@@ -16,7 +18,7 @@ from modularl_td3.policies.predicting import Policy, take_over_episodes
 from modularl_td3.storage.folder import RunFolder
 from modularl_td3.storage.metrics_file import read_metrics
 from modularl_td3.training.algorithms import Algorithm, Replaying
-from modularl_td3.training.evaluation import Score, score
+from modularl_td3.training.evaluation import Score, score, score_on
 
 EVALUATION_SEEDS = 1_000_000  # away from those of the training environments
 COUNTS = ("step", "updates", "episodes")
@@ -54,6 +56,8 @@ class Run:
         )
         self._algorithm, self._env, self._seed, self._device = algorithm, env, seed, device
         self._envs_at_once = envs_at_once
+        # While the run goes on, this calls a function with the envs that collect.
+        self.lend: Callable[[Callable[..., Score]], Score] | None = None
         self._latest_copy: Policy | None = None
         self._metrics_file = RunFolder(path).metrics.absolute()
         self._rows: list[Row] = []
@@ -115,6 +119,10 @@ class Run:
         num_envs: int | None = None,
     ) -> Score:
         """Like `evaluate`, but with `returns` and a `success_rate`, None without "is_success"."""
+        seed = self._seed + EVALUATION_SEEDS if seed is None else seed
+        if self.lend and env is None and not env_kwargs and num_envs is None:
+            count, policy = checks.count("episodes", episodes, least=1), self._copy_of_policy()
+            return self.lend(partial(score_on, policy=policy, episodes=count, seed=seed))
         env = self._env if env is None else env
         if env is None:
             raise InputError("The run has no environment to evaluate on. Give one as env=.")
@@ -123,7 +131,7 @@ class Run:
             bind_env(env, env_kwargs),
             episodes=episodes,
             device=self._device,
-            seed=self._seed + EVALUATION_SEEDS if seed is None else seed,
+            seed=seed,
             num_envs=self._envs_at_once if num_envs is None else num_envs,
         )
 

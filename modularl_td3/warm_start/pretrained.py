@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -12,9 +11,15 @@ from modularl_td3.errors import InputError
 from modularl_td3.modules.architecture import Architecture
 from modularl_td3.modules.entries import dotted
 from modularl_td3.modules.images import is_image
+from modularl_td3.paths import user_path
 from modularl_td3.policies.loading import KINDS
 from modularl_td3.policies.policy_file import read_policy
-from modularl_td3.policies.stable_baselines import is_sb3_model, read_sb3
+from modularl_td3.policies.stable_baselines import (
+    SB3Model,
+    is_sb3_model,
+    read_sb3,
+    refuse_statistics,
+)
 from modularl_td3.settings.declaration import settings_of, values_of
 from modularl_td3.settings.import_names import short_name
 from modularl_td3.settings.network import NetworkSettings
@@ -40,12 +45,16 @@ class Pretrained:
     further_settings: dict[str, Any] = field(default_factory=dict)
     critics: Weights = field(default_factory=dict)  # named as in a loss's state_dict
     learned_buffers: list[str] = field(default_factory=list)
+    sample: list[float] | None = None  # of its actions, if a user's function built it
+    critic: str | None = None  # the name of a user's function that built its critics
+    columns: Any = None  # of the log that it learned from
 
     @classmethod
-    def read(cls, source: str, *, with_critics: bool) -> Self:
-        path = Path(source).expanduser()
+    def read(cls, source: str, vec_normalize: str | None, *, with_critics: bool) -> Self:
+        path = user_path(source)
         if not path.is_dir() and is_sb3_model(path):
-            return cls._from_sb3(source, path)
+            return cls._from_sb3(source, read_sb3(path, vec_normalize))
+        refuse_statistics(path, vec_normalize)
         if not path.exists():
             raise InputError(
                 f"init_from is {source}, which does not exist. Give a run's folder, a policy file "
@@ -54,18 +63,29 @@ class Pretrained:
         folder = RunFolder.open(path) if path.is_dir() else None
         about, weights = read_policy(folder.policy if folder else path)
         actor = about.get("actor") or short_name(KINDS[about["kind"]])
-        earlier = cls(source, Architecture.from_json(about["architecture"]), actor, weights)
+        earlier = cls(
+            source,
+            Architecture.from_json(about["architecture"]),
+            actor,
+            weights,
+            sample=about.get("sample"),
+        )
         if folder is None:
             return earlier
         saved = read_settings(folder.settings)
         further = {name: saved[name] for name in FURTHER_SETTINGS if name in saved}
         importable = {name: v for name, v in further.items() if not str(v).startswith("<")}
         learned = _learned_beside_the_actor(folder) if with_critics else {}
-        return replace(earlier, further_settings=importable, **learned)
+        return replace(
+            earlier,
+            further_settings=importable,
+            critic=saved.get("critic"),
+            columns=saved.get("dataset_columns"),
+            **learned,
+        )
 
     @classmethod
-    def _from_sb3(cls, source: str, path: Path) -> Self:
-        model = read_sb3(path)
+    def _from_sb3(cls, source: str, model: SB3Model) -> Self:
         widths, further = model.critic_architecture.hidden_sizes, {}
         if widths != model.architecture.hidden_sizes:
             further["critic_hidden_sizes"] = widths

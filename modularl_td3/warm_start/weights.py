@@ -11,6 +11,8 @@ from modularl_td3.errors import InputError
 from modularl_td3.modules.architecture import Architecture
 from modularl_td3.modules.entries import dotted
 from modularl_td3.modules.normalizer import keep_version_1_formula
+from modularl_td3.policies.loading import KINDS, decision
+from modularl_td3.settings.fingerprints import recorded
 from modularl_td3.settings.import_names import short_name
 from modularl_td3.warm_start.pretrained import Pretrained, Weights
 
@@ -37,6 +39,22 @@ def require_same_spaces(earlier: Pretrained, now: Architecture) -> None:
         warnings.warn(f"{fault}, so its actions are stretched to fit.", stacklevel=1)
 
 
+def require_same_columns(earlier: Pretrained, columns: dict[str, Any] | None) -> None:
+    """The same columns in another order would fit by their shape."""
+
+    def names(table: Any, role: str) -> list[str]:
+        given = table.get(role, ()) if isinstance(table, dict) else ()
+        return [str(x).lower() for x in (given.split(",") if isinstance(given, str) else given)]
+
+    for role in "observation", "action":
+        then, now = names(earlier.columns, role), names(columns, role)
+        if any(name in now and now.index(name) != place for place, name in enumerate(then)):
+            raise InputError(
+                f"The policy of {earlier.source} has the {role} {', '.join(then)}, but this run "
+                f"{', '.join(now)}. List the columns in the same order."
+            )
+
+
 def load_actor(earlier: Pretrained, actor: Any, network: nn.Module) -> None:
     builder = short_name(actor)
     try:
@@ -47,17 +65,20 @@ def load_actor(earlier: Pretrained, actor: Any, network: nn.Module) -> None:
             f"network of {builder}. Use the recipe that trained it, or give that function as "
             f"actor. {error}"
         ) from error
-    if builder != earlier.actor and "<" not in builder + earlier.actor:
-        warnings.warn(
+    if earlier.sample is not None:
+        decision(actor, earlier.architecture, earlier.weights, earlier.sample)
+    elif builder != earlier.actor and actor in KINDS.values():
+        raise InputError(
             f"The policy of {earlier.source} was built by {earlier.actor}. Its weights fit "
-            f"{builder}, which may yet act otherwise.",
-            stacklevel=1,
+            f"{builder}, which may yet act otherwise. Give that function as actor."
         )
 
 
 @torch.no_grad()
-def load_critics(earlier: Pretrained, loss: Any, network: nn.Module) -> None:
-    """Load all that the loss trains beside the actor, and its targets, if all of it fits."""
+def load_critics(
+    earlier: Pretrained, loss: Any, network: nn.Module, now: Architecture, critic: Any
+) -> None:
+    """Load all that the loss trains beside the actor, if it fits and reads the same entries."""
     learned_buffers = sorted(getattr(loss, "learned_buffers", ()))
     ours, theirs = loss.state_dict(), dict(earlier.critics)
     keep_version_1_formula(loss, theirs)
@@ -69,7 +90,10 @@ def load_critics(earlier: Pretrained, loss: Any, network: nn.Module) -> None:
     shared = {name for name in theirs if name in ours and ours[name].shape == theirs[name].shape}
     has_more = any(name.endswith(("weight", "bias")) for name in theirs.keys() - shared)
     are_alike = earlier.learned_buffers == learned_buffers and not has_more
-    if not (weights and are_alike and shared >= {*weights}):
+    reads_the_same = earlier.architecture.for_critic().observed == now.for_critic().observed
+    builder = short_name(recorded(critic)) if critic else ""
+    is_built_alike = builder == earlier.critic or not (earlier.critic or _is_users(builder))
+    if not (weights and reads_the_same and is_built_alike and are_alike and shared >= {*weights}):
         fresh = "" if not weights else " The critics start afresh, as it has none that fit."
         console.print(f"The actor starts from {earlier.source}.{fresh}")
         return
@@ -81,6 +105,10 @@ def load_critics(earlier: Pretrained, loss: Any, network: nn.Module) -> None:
     if hasattr(loss, "adopt_actor"):  # it trains a copy of some of the actor's layers
         loss.adopt_actor()
     console.print(f"The actor and the critics start from {earlier.source}.")
+
+
+def _is_users(function: str) -> bool:
+    return bool(function) and not function.startswith("modularl_td3:")
 
 
 def _tensors(state: dict) -> Weights:

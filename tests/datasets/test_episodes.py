@@ -87,7 +87,7 @@ def test_a_time_limit_ends_the_episodes_and_is_never_terminal(load):
     named = arrays(rows, without=("episode", "step", NEXT))
     timeouts = named.pop("timeouts")
     right = expected(rows, has_next=False)
-    with pytest.warns(UserWarning, match="only 'terminals' ends the episodes"):
+    with pytest.raises(InputError, match="only 'terminals' ends the episodes"):
         load(named)
     assert load(named, time_limit=3) == right
 
@@ -96,8 +96,10 @@ def test_a_time_limit_ends_the_episodes_and_is_never_terminal(load):
         load(named)
     assert load(named, time_limit=3) == right
     assert [row[-1] for row in load(named, time_limit=math.inf)].count("terminated") == 4
-    with pytest.warns(UserWarning, match="row 2 .* all read as time-outs only"):
-        assert load(named | {"timeouts": timeouts}) == right
+    with pytest.raises(InputError, match=r"row 2 .* flagged as terminal too"):
+        load(named | {"timeouts": timeouts})
+    as_done = {"terminated": [], "done": "terminals"}
+    assert load(named | {"timeouts": timeouts}, columns=as_done) == right
 
     named["dones"] = named.pop("terminals")
     with pytest.raises(InputError, match=r"'dones' in .* does not tell terminal states from time"):
@@ -171,7 +173,9 @@ def test_lost_rows_do_not_turn_a_time_out_into_a_terminal_state(load, lost, with
     named = arrays(rows, without=("episode", "terminals", "timeouts", *without))
     with pytest.warns(UserWarning, match="lacks earlier rows|cut at each") as given:
         loaded = load(named, time_limit=6, **options)
-    assert re.search(r"row 4 .* lacks earlier rows.*\(1 such", str(given[-1].message))
+    assert re.search(
+        r"row 4 .* lacks earlier rows.*\. 1 such rows are left out", str(given[-1].message)
+    )
     assert [row[0] for row in loaded if row[-1] == "terminated"] == [12]
 
 
@@ -198,7 +202,7 @@ def test_next_observations_from_after_a_reset_are_warned_of(load):
     load(named, time_limit=math.inf)
 
 
-def test_the_reset_steps_of_a_vector_env_are_warned_of(load):
+def test_the_reset_steps_of_a_vector_env_are_left_out(load):
     env = gym.make_vec("Pendulum-v1", 1, "sync", max_episode_steps=4)
     (seen, _), action, rows = env.reset(seed=0), np.zeros((1, 1)), []
     for _ in range(12):
@@ -206,8 +210,9 @@ def test_the_reset_steps_of_a_vector_env_are_warned_of(load):
         rows.append((seen, action, after, *outcome))
         seen = after
     names = ("observations", "actions", NEXT, "rewards", "terminals", "timeouts")
-    with pytest.warns(UserWarning, match=r"row 4 .* vector environment resets"):
-        load(dict(zip(names, map(np.concatenate, zip(*rows, strict=True)), strict=True)))
+    with pytest.warns(UserWarning, match=r"row 4 .* vector environment's reset"):
+        loaded = load(dict(zip(names, map(np.concatenate, zip(*rows, strict=True)), strict=True)))
+    assert len(loaded) == 10
 
 
 def test_environments_that_alternate_are_parted(load):

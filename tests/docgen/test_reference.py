@@ -10,7 +10,7 @@ from docgen.public import TOPICS
 
 
 def test_the_reference_agrees_with_the_code():
-    stale = [str(page.relative_to(DOCS)) for page in stale_pages()]
+    stale = [page.name for page in stale_pages()]
     assert not stale, "Run `make reference`, and commit the result."
 
 

@@ -1,12 +1,13 @@
-import warnings
 from functools import partial
 
+import gymnasium as gym
+import numpy as np
 import pytest
 from gymnasium import wrappers
 from torchrl.envs import GymWrapper, ParallelEnv, TransformedEnv, VecNormV2
 
-from modularl_td3 import make_env, train
-from modularl_td3.envs.gym.pitfalls import warn_of_statistics
+from modularl_td3 import InputError, make_env, train
+from modularl_td3.envs.gym.pitfalls import statistics_fault
 from tests.envs.toys import BATCHINGS, Counter, Plain, Slider
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -14,6 +15,26 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
 def normalised(**options):
     return TransformedEnv(Plain(), VecNormV2(["observation"], **options))
+
+
+class Centred(gym.ObservationWrapper):
+    def __init__(self):
+        super().__init__(gym.make("Pendulum-v1"))
+        self.mean = np.zeros(3, np.float32)
+
+    def observation(self, observation):
+        self.mean += (observation - self.mean) / 100
+        return observation - self.mean
+
+
+def by_the_largest():
+    seen = [1.0]
+    return wrappers.TransformReward(Counter(), lambda r: seen.append(abs(r)) or r / sum(seen))
+
+
+def noisy():
+    env, noise = gym.make("Pendulum-v1"), np.random.default_rng()
+    return wrappers.TransformReward(wrappers.TimeAwareObservation(env), lambda r: noise.normal(r))
 
 
 def frozen():
@@ -33,18 +54,17 @@ def frozen():
             (partial(batched, lambda: wrappers.NormalizeReward(Counter())), "NormalizeReward")
             for batched in BATCHINGS.values()
         ),
-        *((source, None) for source in (frozen, Plain, Slider, Counter)),
+        *((source, None) for source in (frozen, noisy, Plain, Slider, Counter)),
+        (Centred, "Centred"),
+        (by_the_largest, "TransformReward"),
     ],
 )
-def test_statistics_that_evaluation_would_lack_are_warned_of(source, name):
-    env = make_env(source)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        warn_of_statistics(env)
+def test_statistics_that_a_policy_would_lack_are_found(source, name):
+    fault = statistics_fault(env := make_env(source))
     env.close(raise_if_closed=False)
-    found = [str(one.message).split()[3] for one in caught if "statistics" in str(one.message)]
-    assert found == ([name] if name else [])
+    assert (fault and fault.split()[0]) == name
 
 
-def test_a_run_gives_that_warning(tmp_path):
-    with pytest.warns(UserWarning, match="statistics of VecNormV2 are not saved"):
+def test_a_run_refuses_them(tmp_path):
+    with pytest.raises(InputError, match=r"VecNormV2 keeps statistics.*normalize=True"):
         train(normalised, out=tmp_path, compile=False, steps=3, warmup_steps=2, eval_every=0)

@@ -71,7 +71,7 @@ def test_lists_are_copied():
     assert [target.tolist() for target in targets] == [[1, 3], True]
 
 
-def test_the_flags_are_those_that_pytorch_reads():
+def test_the_flags_are_those_that_pytorch_reads(monkeypatch):
     def flags():
         return bool(torch.compiler.is_compiling()), validates()
 
@@ -82,7 +82,7 @@ def test_the_flags_are_those_that_pytorch_reads():
             return True
         return False
 
-    torch.distributions.Distribution.set_default_validate_args(True)
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
     with pytorch.compiling(), pytorch.without_validation(), ThreadPoolExecutor() as other_thread:
         assert flags() == (True, False)
         assert other_thread.submit(flags).result() == (False, True)

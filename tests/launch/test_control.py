@@ -60,7 +60,7 @@ class Robot(Walk):
 def test_a_stopped_run_is_saved_and_resumes_as_if_it_never_stopped(run_tiny):
     run = run_tiny(callback=lambda run: run.step == 60 and run.stop())
     assert run.step == read_policy(run.path / "policy.td3")[0]["step"] == 60
-    assert_same_run(resume(run.path).path, run_tiny(out="whole").path)
+    assert_same_run(resume(run.path, callback=None).path, run_tiny(out="whole").path)
 
 
 @pytest.mark.parametrize("error", [ZeroDivisionError, SystemExit, KeyboardInterrupt])
@@ -76,7 +76,7 @@ def test_a_callback_that_raises_loses_nothing(error, run_tiny, tmp_path):
         run_tiny(callback=prune)
     torch.testing.assert_close(load_policy(tmp_path / "run").state_dict(), policies[0].state_dict())
     assert Checkpoints(tmp_path / "run" / "checkpoints").steps()[-1] == 60
-    assert_same_run(resume(tmp_path / "run").path, run_tiny(out="whole").path)
+    assert_same_run(resume(tmp_path / "run", callback=None).path, run_tiny(out="whole").path)
 
 
 def test_a_second_ctrl_c_in_a_callback_does_not_wait_for_a_save(run_tiny, tmp_path):
@@ -88,13 +88,15 @@ def test_a_second_ctrl_c_in_a_callback_does_not_wait_for_a_save(run_tiny, tmp_pa
 def test_an_evaluation_that_raises_loses_nothing(run_tiny, tmp_path):
     broken = []
     with pytest.raises(ZeroDivisionError):
-        run_tiny(lambda: 1 / 0 if broken else Walk(), eval_every=40, callback=broken.append)
+        run_tiny(
+            lambda: 1 / 0 if broken else Walk(), eval_every=40, eval_envs=1, callback=broken.append
+        )
     assert Checkpoints(tmp_path / "run" / "checkpoints").steps()[-1] == 40
 
 
 @RESET
 def test_a_run_ends_at_the_first_evaluation_that_is_good_enough(run_tiny):
-    settings = {"eval_every": 40, "eval_episodes": 1}
+    settings = {"eval_every": 40, "eval_episodes": 1, "eval_envs": 1}
     assert run_tiny(short_walk, "never", stop_at_return=3.5, **settings).step == 100
     run = run_tiny(short_walk, stop_at_return=3, **settings)
     assert run.step == Checkpoints(run.path / "checkpoints").steps()[-1] == 40
@@ -113,7 +115,8 @@ def test_the_metrics_are_the_rows_so_far(run_tiny):
     assert returns == [[20], [20, 40], [20, 40, 60]]
     assert ["loss_qvalue" in row for row in run.metrics] == [False, True, True]
     with pytest.warns(UserWarning, match="cannot be restored"):
-        assert [row["step"] for row in resume(run.path, steps=80).metrics] == [20, 40, 60, 80]
+        run = resume(run.path, steps=80, callback=None)
+    assert [row["step"] for row in run.metrics] == [20, 40, 60, 80]
 
 
 def test_a_quiet_run_prints_nothing_and_still_warns(run_tiny, capfd):

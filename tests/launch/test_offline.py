@@ -385,3 +385,9 @@ def test_rebrac_gets_the_logged_next_actions(columns, actions, known, offline, t
     after = run.replay_buffer[:]["next"]
     assert after["action"].flatten().tolist() == actions
     assert after["has_action"].flatten().tolist() == known
+
+
+@pytest.mark.parametrize("bounds", [(-2, 2), ([-2.0], [2.0]), (np.float32([-2]), 2)])
+def test_the_environments_own_bounds_may_be_given_again(bounds, mixed):
+    options = dict(zip(("action_low", "action_high"), bounds, strict=True))
+    assert len(mixed(dataset_options=options).replay_buffer) == 80

@@ -64,7 +64,7 @@ def test_a_signal_saves_and_exits(number, exit, tmp_path):
     with pytest.raises(exit):
         train(**settings, out=tmp_path / "cut", callback=interrupt)
     assert Checkpoints(tmp_path / "cut" / "checkpoints").steps()[-1] == 60
-    resume(tmp_path / "cut")
+    resume(tmp_path / "cut", callback=None)
     assert_same_run(tmp_path / "cut", tmp_path / "whole")
 
 
@@ -123,7 +123,7 @@ def test_a_crash_after_a_step_back_leaves_no_hole_in_the_metrics(tmp_path):
     train(**CASES["dqn"], recipe="dqn", steps=100, checkpoint_every=60, out=tmp_path)
     with pytest.raises(ZeroDivisionError):
         resume(tmp_path, checkpoint=60, callback=lambda run: 1 / 0)
-    resume(tmp_path, steps=120)
+    resume(tmp_path, steps=120, callback=None)
     assert read_metrics(tmp_path / "metrics.csv")["step"].tolist() == [*range(20, 121, 20)]
 
 
@@ -149,7 +149,7 @@ def test_a_dead_worker_leaves_a_checkpoint_that_resumes_exactly(tmp_path):
     settings = TINY_REPLAY | {"env": "Pendulum-v1", "workers": 2, "steps": 100}
     with pytest.raises(RunError, match=r"(?s)[Ww]orker.*modularl-td3 resume"):
         train(**settings, out=tmp_path / "cut", callback=kill_a_worker)
-    resumed = resume(tmp_path / "cut").learner.state_dict()
+    resumed = resume(tmp_path / "cut", callback=None).learner.state_dict()
     whole = train(**settings, out=tmp_path / "whole").learner.state_dict()
     torch.testing.assert_close(resumed, whole, atol=0, rtol=0)
 

@@ -53,7 +53,7 @@ def test_one_that_allows_two_is_evaluated_on_request(tmp_path):
     ("given", "fault"),
     [
         ({}, "no final observation.*--drop-time-outs"),
-        ({"drop_time_outs": True, "eval_every": 10}, "allows one in a process"),
+        ({"drop_time_outs": True, "eval_every": 10, "eval_envs": 1}, "allows one in a process"),
         ({"drop_time_outs": True, "action_limit": None}, "no bounds.*--action-limit"),
         ({"drop_time_outs": True, "workers": 2}, "Set workers to 0"),
     ],

@@ -65,13 +65,12 @@ def test_an_evaluation_names_other_actions(space, fault, run):
         )
 
 
-@pytest.mark.filterwarnings("error:The policy acts")
-def test_an_evaluation_warns_of_bounds_that_the_policy_exceeds(run):
+def test_an_evaluation_refuses_bounds_that_the_policy_exceeds(run):
     def within(limit):
         return gym.wrappers.RescaleAction(gym.make("Pendulum-v1", 3), -limit, limit)
 
     run.evaluate(1, env=within, env_kwargs={"limit": 3})
-    with pytest.warns(UserWarning, match=r"\[-2.0\] to \[2.0\], beyond .* \[-1.0\] to \[1.0\]"):
+    with pytest.raises(InputError, match=r"\[-2.0\] to \[2.0\], beyond .* \[-1.0\] to \[1.0\]"):
         run.evaluate(1, env=within, env_kwargs={"limit": 1})
 
 

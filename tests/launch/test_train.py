@@ -46,7 +46,7 @@ def test_ten_critic_updates_bring_five_actor_updates(num_envs, run_tiny):
 
 
 def test_the_metrics_hold_returns_losses_values_and_speed(run_tiny):
-    run = run_tiny(lambda: Walk(length=7), eval_every=40, eval_episodes=2)
+    run = run_tiny(lambda: Walk(length=7), eval_every=40, eval_episodes=2, eval_envs=2)
     metrics = read_metrics(run.path / "metrics.csv")
     assert metrics["step"].tolist() == [20, 40, 60]
     assert metrics["updates"].tolist() == [0, 3, 6]
@@ -116,7 +116,7 @@ def test_an_endless_evaluation_is_announced_and_loses_nothing(run_tiny, tmp_path
     monkeypatch.setattr(evaluation, "LONG_EPISODE", 5)
     monkeypatch.setattr(evaluation, "LONGEST_EPISODE", 9)
     with pytest.warns(UserWarning, match="passed 5"), pytest.raises(RunError, match="eval_every"):
-        run_tiny(Walk, eval_every=40)
+        run_tiny(Walk, eval_every=40, eval_envs=1)
     assert Checkpoints(tmp_path / "run" / "checkpoints").steps()[-1] == 40
 
 
@@ -144,7 +144,6 @@ def test_an_observation_is_used_whatever_its_name(run_tiny):
     [
         ({"warmup_steps": 60}, "Nothing will be learned: warmup_steps"),
         ({"updates_per_step": 0}, "Nothing will be learned: updates_per_step"),
-        ({"env": lambda: gym.wrappers.NormalizeObservation(Walk())}, "Use normalize=True"),
     ],
 )
 def test_a_run_that_would_disappoint_warns(settings, message, run_tiny):
@@ -199,7 +198,8 @@ def huge_env():
         ({"recipe": "dqn"}, "Use --recipe td3"),
         ({"device": "cuda:9"}, "CUDA GPUs here"),
         ({"env": "tests.recipes.runs:Walk"}, r"Write 'tests.recipes.runs:Walk\(\)'"),
-        ({"env": itertools.repeat(Walk()).__next__, "eval_every": 20}, "same environment twice"),
+        ({"env": itertools.repeat(Walk()).__next__, "num_envs": 2}, "same environment twice"),
+        ({"env": lambda: gym.wrappers.NormalizeObservation(Walk())}, "use normalize=True"),
         ({"env": OldGym}, "does not follow Gymnasium's API"),
         ({"bf16": True}, "bf16 is for CUDA"),
         ({"env": huge_env, "buffer_size": 1_000_000}, r"needs [\d,]+ bytes.* free"),

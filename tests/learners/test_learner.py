@@ -195,6 +195,7 @@ def one_phase(objective=lambda batch: batch["action"].sum(), **options):
             "no priorities",
         ),
         (lambda: setattr(one_phase(), "tau", 2), "tau is 2"),
+        (lambda: setattr(one_phase(), "tau", 0.5), "tau has no effect"),
     ],
 )
 def test_bad_input_is_named(action, message):

@@ -52,7 +52,7 @@ def test_a_constant_feature_is_harmless_even_when_it_moves_at_last(constant):
     normalizer = RunningNormalizer(1)
     for size in (3, 100, 7):
         assert normalizer(torch.full((size, 1), constant)).abs().max() < 0.05
-    assert normalizer.eval()(torch.tensor([1e9])).item() == 10
+    assert normalizer.eval()(torch.tensor([1e9])).item() == 0
 
 
 @pytest.mark.parametrize("holder", ["network", "loss", "learner"])
@@ -65,8 +65,16 @@ def test_weights_of_version_1_keep_their_formula(holder):
         part = actor if holder == "network" else TD3Loss(actor, critic, bounds=(-2, 2))
     state = part.state_dict()
     tensors = state.get("modules", state)
-    for key in [key for key in tensors if key.endswith("deviation_floor")]:
+    for key in [key for key in tensors if key.endswith(("deviation_floor", "limit"))]:
         del tensors[key]
     part.load_state_dict(state)
     standard = actor.module.encoder.eval()(torch.full((3,), 20.2))
     assert_close(standard, torch.full((3,), 20.0))  # 20.2 / (1 + 0.01), beyond the limit
+
+
+@pytest.mark.parametrize(("constant", "later"), [(0, 1e-9), (0, 5), (293.15, 293.16)])
+def test_a_feature_that_never_moved_gives_0_when_it_does(constant, later):
+    normalizer = RunningNormalizer(2)
+    for _ in range(3):
+        normalizer(torch.tensor([[constant, -1.0], [constant, 1.0]] * 99))
+    assert normalizer.eval()(torch.tensor([later, 1.0])).tolist() == pytest.approx([0, 1])

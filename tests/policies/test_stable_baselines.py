@@ -23,8 +23,8 @@ from tests.policies import actors
 from tests.policies.test_predicting import VECTOR, Noise
 
 sb3 = pytest.importorskip("stable_baselines3")
-pytestmark = pytest.mark.filterwarnings("error:.*VecNormalize")
 ACTIONS = spaces.Box(np.float32([-0.123456, 0]), np.float32([1 / 3, 250]))
+GRID = spaces.Box(0, 1, (4, 4, 3), np.uint8)
 DICT = spaces.Dict(
     [
         ("z, 1", spaces.Box(np.float32([[0, -1], [2, 3]]), 5)),
@@ -137,16 +137,76 @@ def test_what_cannot_be_carried_over_is_named(tmp_path, options, message):
         load_policy(tmp_path / "model.zip")
 
 
-@pytest.mark.parametrize("space", [VECTOR, spaces.Box(100, 101, (3,)), DICT])
-def test_vec_normalize_is_warned_of(tmp_path, space):
+FAR, TINY = spaces.Box(100, 101, (3,)), spaces.Box(-1e-3, 1e-3, (3,))
+
+
+def normalised(folder, space, **options):
     wrappers = sb3.common.vec_env
-    keys = {"norm_obs_keys": ["goal"]} if space is DICT else {}
-    env = wrappers.VecNormalize(wrappers.DummyVecEnv([lambda: task(space)]), **keys)
-    saved(tmp_path, env=env, steps=4)
-    if space is DICT:
-        env.save(tmp_path / "vec_normalize.pkl")
-    with pytest.warns(UserWarning, match="VecNormalize.* not carried over"):
+    env = wrappers.VecNormalize(wrappers.DummyVecEnv([lambda: task(space)]), **options)
+    return saved(folder, env=env, steps=12), env
+
+
+@pytest.mark.parametrize("place", ["given.bin", "vec_normalize.pkl", "Task-v0/vecnormalize.pkl"])
+@pytest.mark.parametrize(
+    ("space", "options"),
+    [(FAR, {}), (TINY, {"clip_obs": 0.5}), (DICT, {"norm_obs_keys": ["goal"], "epsilon": 0.1})],
+)
+def test_the_statistics_of_vec_normalize_are_folded_in(space, options, place, tmp_path):
+    model, env = normalised(tmp_path, space, **options)
+    (file := tmp_path / place).parent.mkdir(exist_ok=True)
+    env.save(file)
+    given = {"vec_normalize": file} if place == "given.bin" else {}
+    policy = load_policy(tmp_path / "model.zip", **given)
+    for seed in range(5):
+        observation, _ = task(space).reset(seed=seed)
+        expected, _ = model.predict(env.normalize_obs(observation), deterministic=True)
+        np.testing.assert_allclose(policy.predict(observation), expected, atol=0.02)
+
+
+class Unbounded(Noise):
+    def __init__(self, space, dtype):
+        super().__init__(space)
+        self.inner = Noise(space)
+        self.observation_space, self.action_space = (
+            spaces.Box(-np.inf, np.inf, (3,), dtype),
+            ACTIONS,
+        )
+        self.reset, self.step = self.inner.reset, self.inner.step
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        lambda: task(FAR),
+        lambda: Unbounded(FAR, np.float32),
+        lambda: Unbounded(TINY, np.float32),
+        lambda: Unbounded(spaces.Box(-1, 1, (3,)), np.float64),
+    ],
+)
+def test_a_model_without_its_statistics_is_named(env, tmp_path):
+    vectors = sb3.common.vec_env
+    saved(tmp_path, env=env(), steps=12)
+    load_policy(tmp_path / "model.zip")
+    saved(tmp_path, env=vectors.VecNormalize(vectors.DummyVecEnv([env])), steps=12)
+    with pytest.raises(InputError, match=r"trained under VecNormalize.* as vec_normalize"):
         load_policy(tmp_path / "model.zip")
+    load_policy(tmp_path / "model.zip", vec_normalize="none")
+
+
+def test_another_models_statistics_beside_it_are_not_taken(tmp_path):
+    normalised(tmp_path, FAR)[1].save(tmp_path / "vecnormalize.pkl")
+    model, (observation, _) = saved(tmp_path, env=task(FAR), steps=12), task(FAR).reset(seed=0)
+    action = load_policy(tmp_path / "model.zip").predict(observation)
+    np.testing.assert_allclose(action, model.predict(observation, deterministic=True)[0], atol=0.02)
+
+
+@pytest.mark.parametrize(
+    "space", [GRID, spaces.Box(1, 255, (2, 3, 1), np.uint8), spaces.Dict(a=GRID)]
+)
+def test_bytes_that_are_no_image_to_stable_baselines_load(space, tmp_path):
+    model, (observation, _) = saved(tmp_path, env=task(space)), task(space).reset(seed=0)
+    action = load_policy(tmp_path / "model.zip").predict(observation)
+    np.testing.assert_allclose(action, model.predict(observation, deterministic=True)[0], atol=0.02)
 
 
 def test_no_pickle_is_ever_loaded(tmp_path):
@@ -164,6 +224,9 @@ def test_no_pickle_is_ever_loaded(tmp_path):
     rewrite(path, "data", plant)
     action = load_policy(path)(TensorDict(observation=torch.ones(3)))["action"]
     np.testing.assert_allclose(action, original.predict(np.ones(3))[0], atol=1e-4)
+    (tmp_path / "stats.pkl").write_bytes(pickle.dumps(Marker()))
+    with pytest.raises(InputError, match="holds no statistics"):
+        load_policy(path, vec_normalize=tmp_path / "stats.pkl")
     torch.save({"actor.mu.0.weight": Marker()}, weights := io.BytesIO())
     rewrite(path, "policy.pth", lambda _: weights.getvalue())
     with pytest.raises(InputError, match="holds more than tensors"):

@@ -15,8 +15,6 @@ from examples import goals
 from modularl_td3.policies.export import export
 from tests.recipes.runs import TINY_REPLAY, WINDOW, assert_same_run
 
-pytestmark = pytest.mark.filterwarnings("error:A step's reward")
-
 LINE = Box(-9, 9, (1,))
 SPACE = Dict(observation=LINE, achieved_goal=LINE, desired_goal=LINE)
 SETTINGS = TINY_REPLAY | {"hindsight": 4, "steps": 60}
@@ -155,3 +153,62 @@ def test_hindsight_solves_a_maze_that_the_same_run_without_it_does_not(seed, tmp
         print(f"seed {seed}, hindsight {hindsight}: {rates[hindsight]:.0%}, {seconds:.1f} CPU s")
     assert rates[4] >= 0.9
     assert rates[0] < 0.5
+
+
+class Line(gym.Env):
+    """Walks a unit a step towards a goal at 3."""
+
+    observation_space, action_space = SPACE, Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.goal, self.reached = 0, np.float32([3]), []
+        return self.observe(), {}
+
+    def observe(self):
+        place = np.float32([self.place])
+        return {"observation": place, "achieved_goal": place, "desired_goal": self.goal.copy()}
+
+    def step(self, action):
+        self.place += 1
+        info = {"bumped": self.place == 2}
+        reward = self.compute_reward(np.float32([self.place]), self.goal, info)
+        return self.observe(), reward, False, self.place == 6, info
+
+    def compute_reward(self, achieved, desired, info):
+        return -np.abs(achieved - desired)[..., 0]
+
+
+@pytest.mark.parametrize(
+    "penalty",
+    [
+        lambda env, info: info.get("bumped", 0),
+        lambda env, info: "bumped" in info,
+        lambda env, info: env.place == 5,
+    ],
+)
+def test_a_reward_that_relabelling_would_lose_a_part_of_is_named(penalty, tmp_path):
+    class Bumpy(Line):
+        def compute_reward(self, achieved, desired, info):
+            return super().compute_reward(achieved, desired, info) - penalty(self, info)
+
+    with pytest.raises(td3.InputError, match="relabelled steps would get wrong rewards"):
+        td3.train(Bumpy, **SETTINGS, out=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("touch", "name"),
+    [
+        (lambda env: env.goal.fill(5), "goal"),
+        (lambda env: env.reached.append(1), "reached"),
+        (lambda env: env.np_random.uniform(), "_np_random"),
+    ],
+)
+def test_a_relabelling_that_touches_the_env_is_named(touch, name, tmp_path):
+    class Moving(Line):
+        def compute_terminated(self, achieved, desired, info):
+            touch(self)
+            return np.zeros(achieved.shape[:-1], bool)
+
+    with pytest.raises(td3.InputError, match=f"has changed the environment's '{name}'"):
+        td3.train(Moving, **SETTINGS, out=tmp_path)

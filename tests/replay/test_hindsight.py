@@ -1,6 +1,5 @@
 """Relabelled steps against a plain walk through each episode."""
 
-import warnings
 from collections import Counter
 
 import numpy as np
@@ -163,21 +162,18 @@ def test_memories_wrap_and_resume_bit_for_bit():
     assert (kept[0] == kept[1]).all()
 
 
-def test_one_odd_reward_in_a_hundred_thousand_is_never_warned_of():
-    steps, hindsight = stream(100, 1000), Hindsight(reward, goals=1)
-    steps["next", "reward"][0, 0] = 0
-    for _ in range(7):  # the warning would be an error
-        assert len(hindsight(steps)) > 90_000
+def test_one_odd_reward_in_a_hundred_thousand_is_named():
+    steps = stream(100, 1000)
+    steps["next", "reward"][70, 500] = 0.5
+    with pytest.raises(InputError, match=r"reward is 0\.5, but compute_reward gives"):
+        Hindsight(reward, goals=1)(steps)
 
 
-def test_rewards_that_compute_reward_does_not_give_are_warned_of_once():
+def test_rewards_that_compute_reward_does_not_give_are_named():
     steps = stream(2, 30)
     steps["next", "reward"] *= 10
-    with warnings.catch_warnings(record=True, action="always") as given:
+    with pytest.raises(InputError, match="reward is -10, but compute_reward gives -1 "):
         relabelled(Hindsight(reward), steps, 5)
-    assert [str(one.message)[:52] for one in given] == [
-        "A step's reward is -10, but compute_reward gives -1 "
-    ]
 
 
 @pytest.mark.parametrize(

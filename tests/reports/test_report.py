@@ -102,10 +102,12 @@ def test_minari_data_sets_of_one_name_are_no_rivals(add_run):
 
 
 @pytest.mark.parametrize("unnamed", [{"env": "<plant:<lambda>>"}, {"env_kwargs": "<masses>"}])
-def test_pooling_what_has_no_name_is_pointed_out(unnamed, add_run, capsys):
+def test_runs_with_something_unrecorded_are_pooled_only_if_asked(unnamed, add_run, capsys):
     add_run([1], **unnamed), add_run([1], seed=1, **unnamed)
     report("runs", "both.svg")
-    assert f"may differ in {next(iter(unnamed))}:" in capsys.readouterr().out
+    assert capsys.readouterr().out.count("none: one seed") == 2
+    report("runs", "both.svg", ignore=list(unnamed))
+    assert "none: one seed" not in capsys.readouterr().out
 
 
 def test_names_are_drawn_as_typed(add_run):

@@ -5,8 +5,8 @@ from modularl_td3.errors import InputError
 from modularl_td3.storage.tables import PART_ROWS, find_columns, numbers, read_table
 
 
-def read(tmp_path, text, expected=("step", "gain"), encoding="utf-8", **options):
-    (tmp_path / "table.csv").write_bytes(text.encode(encoding))
+def read(tmp_path, contents, expected=("step", "gain"), encoding="utf-8", **options):
+    (tmp_path / "table.csv").write_bytes(contents.encode(encoding))
     return read_table(tmp_path / "table.csv", expected, **options)
 
 
@@ -33,7 +33,7 @@ def column(table, name):
     ],
 )
 def test_a_table_reads_alike_however_it_was_saved(tmp_path, text, rows, as_text):
-    table = read(tmp_path, text, as_text=as_text)
+    table = read(tmp_path, text, text=["*"] * as_text)
     assert (column(table, "step"), column(table, "gain")) == ([1, 2], [0.5, -1.25])
     assert table.index.tolist() == rows
 
@@ -44,7 +44,7 @@ def test_decimal_commas_may_begin_far_down(tmp_path):
 
 
 def test_text_keeps_every_digit_and_word(tmp_path):
-    table = read(tmp_path, "step,gain,note\n1,0.30000000000000004,NA\n2,,\n", as_text=True)
+    table = read(tmp_path, "step,gain,note\n1,0.30000000000000004,NA\n2,,\n", text=["*"])
     np.testing.assert_array_equal(column(table, "gain"), [0.1 + 0.2, np.nan])
     assert table["note"].iloc[0] == "NA"
 
@@ -65,8 +65,8 @@ def test_the_exact_spelling_wins_and_patterns_keep_the_files_order(tmp_path):
         ("step;gain\n1;1,250\n", "row 2: 'gain' is '1,250', where ',' may mark decimals or thou"),
         ("step;gain\n0,5;1.250\n", "row 2: 'gain' is '1.250', where '.' may mark"),
         ("step;gain\n1;0,5\n2;1.250,5\n", "row 3: 'gain' is '1.250,5'"),
-        ("step,gain\n1,0,5\n2,1,25\n", "rows have more cells than its header"),
-        ("title\nstep,gain\n1,0.5\n2,1,25\n", "Expected 2 fields in line 4, saw 3"),
+        ("step,gain\n1,0,5\n2,1,25\n", "row 2 has 3 cells, but its header 2"),
+        ("title\nstep,gain\n1,0.5\n2,1,25\n", "row 4 has 3 cells, but its header 2"),
         ("step,gain,gain\n1,2,3\n", "several columns for 'gain'"),
         ("step,GAIN,Gain\n1,2,3\n", "several columns for 'gain'"),
     ],

@@ -105,7 +105,7 @@ def test_a_torchrl_env_leaves_the_random_state_alone():
 def test_a_number_that_is_not_finite_is_named_and_the_env_closed(policy, fault, message):
     closed = []
     with pytest.raises(RunError, match=message):
-        evaluate(policy, partial(Countdown, closed=closed, **fault), episodes=2)
+        evaluate(policy, lambda: Countdown(closed=closed, **fault), episodes=2)
     assert len(closed) == 2
 
 

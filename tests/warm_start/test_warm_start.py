@@ -5,6 +5,7 @@ from functools import partial
 
 import gymnasium as gym
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torchrl.objectives import DDPGLoss
@@ -218,3 +219,36 @@ def test_what_does_not_fit_is_named(settings, message, first, second, tmp_path):
     with pytest.raises(InputError, match=message):
         second(**settings)
     assert not (tmp_path / "second").exists()
+
+
+def with_entries(*names):
+    def env():
+        space = gym.spaces.Dict([(name, Walk.observation_space) for name in ("seen", *names)])
+        return gym.wrappers.TransformObservation(Walk(), lambda x: dict.fromkeys(space, x), space)
+
+    return env
+
+
+@pytest.mark.parametrize(
+    ("then", "now", "critic"),
+    [(["wind"], ["tilt"], None), (["a", "b"], ["b", "a"], None), (["a"], ["a"], own.critic)],
+)
+def test_critics_are_matched_by_what_they_read(then, now, critic, first, second, capsys):
+    def squashed(architecture):
+        return own.critic(architecture)
+
+    first(with_entries(*then), actor_keys="seen", critic=critic)
+    second(with_entries(*then), **IDLE, out="same")
+    assert "afresh" not in capsys.readouterr().err
+    second(with_entries(*now), **IDLE, critic=critic and squashed)
+    assert "The critics start afresh" in capsys.readouterr().err
+
+
+def test_a_logs_columns_in_another_order_are_named(tmp_path):
+    table = pd.DataFrame(
+        {"x": [0, 1, 2], "v": [3, 4, 5], "action": [0, 1, 0], "reward": 0, "step": [0, 1, 2]}
+    )
+    options = TINY_OFFLINE | {"dataset": table}
+    train(None, **options, dataset_columns={"observation": "x,v"}, out=tmp_path / "first")
+    with pytest.raises(InputError, match="observation x, v, but this run v, x"):
+        train(None, **options, dataset_columns={"observation": "v,x"}, init_from=tmp_path / "first")

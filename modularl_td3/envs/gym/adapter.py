@@ -82,7 +82,15 @@ class GymnasiumAdapter(BatchedEnv):
                 f"the environment cannot draw itself ({error}). "
                 "Install the 'video' extra: pip install '.[video]' in the project's folder."
             ) from error
-        return np.array(picture, dtype=np.uint8)
+        picture = np.asarray(picture)
+        if picture.dtype.kind in "fb" and picture.max() <= 1:
+            picture = 255.0 * picture
+        if not (picture.min() >= 0 and picture.max() <= 255):
+            raise InputError(
+                f"the environment draws values from {picture.min():g} to {picture.max():g}. "
+                "Return them from 0 to 255, or as floats from 0 to 1."
+            )
+        return picture.round().astype(np.uint8)
 
     @abstractmethod
     def enable_frames(self) -> None:

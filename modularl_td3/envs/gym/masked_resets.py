@@ -1,10 +1,14 @@
-"""The two parts of Gymnasium itself that cannot reset single rows of a vector environment."""
+"""Resetting single rows of a vector environment, which Gymnasium's wrappers do not expect."""
 
+import copy
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.vector import VectorEnv, VectorWrapper
 from gymnasium.wrappers.vector import NormalizeObservation
 
@@ -24,6 +28,27 @@ def allow_masked_resets(env: Any) -> VectorEnv:
         env.close()
         return gym.make_vec(env.spec.id, **options)
     return env
+
+
+@contextmanager
+def other_rows_kept(env: VectorEnv, reset: np.ndarray) -> Iterator[None]:
+    """A wrapper's reset clears what it keeps for every row. Put back that of the other rows."""
+    kept = []
+    while isinstance(env, VectorWrapper):
+        kept += [(env, k, copy.copy(v)) for k, v in vars(env).items() if _has_rows(v, len(reset))]
+        env = env.env
+    yield
+    for wrapper, name, before in kept:
+        if _has_rows(now := getattr(wrapper, name), len(reset)):
+            setattr(wrapper, name, now := copy.copy(now))
+            for row in np.flatnonzero(~reset):
+                now[row] = before[row]
+
+
+def _has_rows(value: Any, count: int) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.shape[:1] == (count,)
+    return isinstance(value, list) and len(value) == count
 
 
 def _reset_normalised(

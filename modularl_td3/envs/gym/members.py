@@ -1,7 +1,6 @@
 """The single environments inside Gymnasium's vector envs, which cast and keep what they return."""
 
 import copy
-import warnings
 from contextlib import closing
 from typing import Any
 
@@ -34,12 +33,11 @@ def try_member(vector_env: AsyncVectorEnv, *, resets_in_step: bool) -> None:
     try:
         env = vector_env.env_fns[0]()
     except Exception as error:  # the workers may hold a device that it needs
-        warnings.warn(
-            f"The observations of an AsyncVectorEnv cannot be checked, as one more of its "
-            f"environments cannot be built ({error!r}).",
-            stacklevel=1,
-        )
-        return
+        raise InputError(
+            "The observations of an AsyncVectorEnv cannot be checked, as one more of its "
+            f"environments cannot be built ({error!r}). Return a single environment, and set "
+            "workers for the processes."
+        ) from error
     with closing(CheckedMember(env, copies=False)) as env:
         parts, actions = list(leaves(env.observation_space)), copy.deepcopy(env.action_space)
         actions.seed(0)

@@ -9,7 +9,8 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from modularl_td3.envs.arguments import naming_unknown
+from modularl_td3 import local_modules
+from modularl_td3.envs.arguments import naming_unknown, own_copy
 from modularl_td3.errors import InputError, import_extra
 from modularl_td3.suggestions import suggest
 
@@ -55,10 +56,12 @@ def _make_mujoco(spec: EnvSpec, arguments: Mapping[str, Any]) -> gym.Env:
 def _make(spec: EnvSpec, arguments: Mapping[str, Any]) -> gym.Env:
     entry = spec.entry_point
     source = getattr(entry, "__module__", None) or str(entry)
+    if isinstance(entry, str):  # what a named module registers is named too
+        local_modules.allow(entry)
     try:
         creator = load_env_creator(entry) if isinstance(entry, str) else entry
         with naming_unknown(arguments, creator, spec.id):
-            return gym.make(spec, **{"disable_env_checker": True, **arguments})
+            return gym.make(spec, **{"disable_env_checker": True, **own_copy(dict(arguments))})
     except InputError:
         raise
     except Exception as error:
@@ -73,6 +76,7 @@ def _make(spec: EnvSpec, arguments: Mapping[str, Any]) -> gym.Env:
 def _import(module: str, env_id: str) -> ModuleType:
     if not all(part.isidentifier() for part in module.split(".")):
         raise InputError(f"{env_id!r} is not an environment id. Write 'Id' or 'package.module:Id'.")
+    local_modules.allow(module)
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

@@ -14,7 +14,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from modularl_td3.columns import Key
 from modularl_td3.envs.casts import checked_leaf, checked_signal
 from modularl_td3.envs.gym.adapter import GymnasiumAdapter, cannot_draw, returned
-from modularl_td3.envs.gym.masked_resets import allow_masked_resets
+from modularl_td3.envs.gym.masked_resets import allow_masked_resets, other_rows_kept
 from modularl_td3.envs.gym.members import CheckedMember, overwritten, try_member
 from modularl_td3.envs.gym.single import GymnasiumEnvs
 from modularl_td3.envs.info import FINAL_KEYS, columns_of, success_in
@@ -47,7 +47,6 @@ class GymnasiumVectorEnv(GymnasiumAdapter):
         self._same_step = mode is None or AutoresetMode(mode) == AutoresetMode.SAME_STEP
         self._obeys_masks = isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
         self._may_reset_unasked = env is inner and not self._obeys_masks  # whatever it declares
-        self._untried = inner if isinstance(inner, AsyncVectorEnv) else None
         if isinstance(inner, SyncVectorEnv):
             inner.envs = [CheckedMember(one, copies=self._same_step) for one in inner.envs]
         elif isinstance(inner, AsyncVectorEnv):
@@ -114,13 +113,9 @@ class GymnasiumVectorEnv(GymnasiumAdapter):
                 "autoreset_mode=AutoresetMode.DISABLED, or shared_memory=True."
             )
         kinds = {np.dtype(leaf.space.dtype).kind for leaf in leaves(inner.single_observation_space)}
-        if kinds != {"f"}:  # the workers cast to these
-            self._try_member()
-
-    def _try_member(self) -> None:
-        if self._untried is not None:
-            try_member(self._untried, resets_in_step=self._same_step)
-            self._untried = None
+        # Workers cast to these types, and their resets may overwrite a final observation.
+        if kinds != {"f"} or self._same_step:
+            try_member(inner, resets_in_step=self._same_step)
 
     def _read(self, observations: Any) -> Arrays:
         return {
@@ -134,10 +129,10 @@ class GymnasiumVectorEnv(GymnasiumAdapter):
             latest, first = self.observations[leaf.key][row], self._early[leaf.key][row]
             was_there = np.array_equal(latest, first)
             latest[...] = checked_leaf(leaf, final)
-            if np.array_equal(latest, first):  # an episode may well end where the next begins
-                self._try_member()
-                if not was_there and np.shares_memory(leaf.pick(final), leaf.pick(observations)):
-                    raise overwritten(leaf.key)
+            is_shared = np.shares_memory(leaf.pick(final), leaf.pick(observations))
+            # An episode may well end where the next begins.
+            if is_shared and np.array_equal(latest, first) and not was_there:
+                raise overwritten(leaf.key)
 
     def _no_final(self) -> InputError:
         fault = "resets within the step" if self._declares_mode else "declares no autoreset mode"
@@ -149,7 +144,10 @@ class GymnasiumVectorEnv(GymnasiumAdapter):
         )
 
     def _reset_some(self, rows: np.ndarray) -> None:
-        observations, _ = returned(self.vector_env.reset(options={"reset_mask": rows.copy()}), 2)
+        with other_rows_kept(self.vector_env, rows):
+            observations, _ = returned(
+                self.vector_env.reset(options={"reset_mask": rows.copy()}), 2
+            )
         fresh = self._read(observations)
         _copy_rows(self.observations, fresh, rows)
         others = ~rows & ~self._restarted

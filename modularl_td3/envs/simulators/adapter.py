@@ -36,7 +36,7 @@ def adapt_simulator(candidate: Any, device: torch.device, **options: Any) -> "Si
     if id(unwrapped(candidate)) in _in_use:
         raise InUse(
             "the env function returned a simulator that is still in use, whose episodes a second "
-            "user would break. Build a new one per call, or set eval_every to 0."
+            "user would break. Build a new one per call, or set eval_envs to 0."
         )
     observation = _first(candidate.reset())
     is_simulator = has_tensors(observation)
@@ -115,6 +115,8 @@ class SimulatorEnv(BatchedEnv):
         truncated = self._casts.flag("truncated", self._column("truncated", step[3]))
         if self.contract.finite_horizon:
             terminated, truncated = terminated | truncated, torch.zeros_like(truncated)
+        elif self.contract.never_terminal:
+            terminated, truncated = torch.zeros_like(terminated), terminated | truncated
         before = self._current
         after = self._current = self._read(step[0])
         ended = terminated | truncated

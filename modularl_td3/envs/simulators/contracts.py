@@ -20,6 +20,7 @@ class Contract:
     may_ignore_rows: bool = False
     finite_horizon: bool = False  # a time-out ends the task, so nothing is bootstrapped from it
     one_per_process: bool = False
+    never_terminal: bool = False  # it flags a success or a failure, where rewards would go on
 
 
 def read_contract(simulator: Any) -> Contract:
@@ -56,6 +57,7 @@ def _resets_of(simulator: Any, cfg: Any) -> Contract:
         return Contract(
             resets_itself=bool(attribute(simulator, "auto_reset")),  # of ManiSkillVectorEnv
             reports_finals=True,
+            never_terminal=True,  # as its own SAC takes it
             choose_rows=lambda mask: {"options": {"env_idx": mask.nonzero()[:, 0]}},
         )
     mode = (attribute(simulator, "metadata") or {}).get("autoreset_mode")

@@ -1,6 +1,5 @@
 """`sweep` itself."""
 
-import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 from modularl_td3.console import console, muted
 from modularl_td3.errors import InputError, RunError
 from modularl_td3.internals.multiprocessing import is_importing_main
+from modularl_td3.launch.inputs import callback_entry
 from modularl_td3.launch.resolve import Values, without
 from modularl_td3.launch.sweep.cores import cores_of, jobs_here, usable_cores
 from modularl_td3.launch.sweep.display import SweepDisplay
@@ -18,6 +18,7 @@ from modularl_td3.launch.sweep.plan import plan
 from modularl_td3.launch.sweep.processes import Processes
 from modularl_td3.launch.sweep.ray_tasks import RayTasks
 from modularl_td3.launch.sweep.schedule import Executor, Schedule
+from modularl_td3.paths import as_argument
 from modularl_td3.recipes.base import Recipe
 from modularl_td3.settings.declaration import settings_of
 from modularl_td3.training.signals import DeferredSignals
@@ -84,6 +85,7 @@ def run_sweep(
     shared = without(from_file, grid or {}) | given
     if isinstance(from_file.get("env_kwargs"), dict) and "env_kwargs" in given:  # tables merge
         shared["env_kwargs"] = from_file["env_kwargs"] | given["env_kwargs"]
+    shared |= callback_entry(callback)
 
     with muted(runs[0].recipe.quiet), sweep_folder(out, shared, runs) as path:
         steps = {name: recipe.steps for name, recipe in runs}
@@ -106,7 +108,7 @@ def run_sweep(
                 if signals.received:
                     console.print("Stopped and saved. The same command finishes the sweep.")
             _require_none_failed(schedule.failures, len(runs))
-        console.print(f"Compare the runs with: modularl-td3 report {shlex.quote(str(path))}")
+        console.print(f"Compare the runs with: modularl-td3 report {as_argument(path)}")
     return [path / name for name in recipes]
 
 

@@ -1,7 +1,6 @@
 """A sweep's folder. It records the settings that its runs share, so that no others get mixed in."""
 
 import itertools
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,9 +10,10 @@ from filelock import FileLock, Timeout
 from modularl_td3.errors import InputError
 from modularl_td3.launch.resolve import Values, without
 from modularl_td3.launch.sweep.plan import PlannedRun, recordable
+from modularl_td3.paths import user_path
 from modularl_td3.storage.atomic import atomic_write, writing
 from modularl_td3.storage.folder import LOCK_NAME, SWEEP_SETTINGS, RunFolder, folder_name
-from modularl_td3.storage.settings_file import is_unnamed, read_settings, write_settings
+from modularl_td3.storage.settings_file import read_settings, write_settings
 
 # What the same sweep may be given differently the next time.
 ADJUSTABLE = ("steps", "device", "quiet", "seed")
@@ -29,7 +29,7 @@ def sweep_folder(
     if out is None:
         path = next(path for path in _default_paths(shared) if not _conflict(path, shared, runs))
     else:
-        path = Path(out).expanduser()
+        path = user_path(out)
     _require_no_conflict(path, shared, runs)  # before locking, to leave nothing in a stranger's
     is_new = not path.exists()
     try:
@@ -41,7 +41,6 @@ def sweep_folder(
     try:
         with _locked(path):
             _require_no_conflict(path, shared, runs)
-            _warn_if_unsure(path, shared)
             write_settings(path / SWEEP_SETTINGS, {"shared": shared})
             try:
                 yield path
@@ -94,16 +93,6 @@ def _default_paths(shared: Values) -> Iterator[Path]:
 def _require_no_conflict(path: Path, shared: Values, runs: Sequence[PlannedRun]) -> None:
     if conflict := _conflict(path, shared, runs):
         raise InputError(f"{path} {conflict}, or choose another --out.")
-
-
-def _warn_if_unsure(path: Path, shared: Values) -> None:
-    """Two lambdas in a loop over plants have one name, and so would find each other's runs."""
-    if (unnamed := [name for name in shared if is_unnamed(shared[name])]) and _has_runs(path):
-        warnings.warn(
-            f"The runs in {path} are taken for this sweep's, but {SWEEP_SETTINGS} cannot record a "
-            f"lambda or an object. If {' or '.join(unnamed)} has changed, choose another out.",
-            stacklevel=1,
-        )
 
 
 def _conflict(path: Path, shared: Values, runs: Sequence[PlannedRun]) -> str | None:

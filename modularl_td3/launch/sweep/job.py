@@ -141,6 +141,7 @@ class _Watcher:
         self._line, self._callback, self._cores = line, callback, cores
         self._next_report = self._next_scores = 0.0
         self.has_stopped = False
+        self.__wrapped__ = callback  # which is what the run records
 
     def __call__(self, run: Any) -> None:
         if not self._next_report:

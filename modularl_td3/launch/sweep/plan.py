@@ -16,6 +16,7 @@ from modularl_td3.errors import InputError
 from modularl_td3.launch.resolve import Values, resolve
 from modularl_td3.recipes.base import Recipe
 from modularl_td3.settings.declaration import settings_of
+from modularl_td3.settings.fingerprints import recorded
 from modularl_td3.settings.import_names import short_name
 
 MOST_RUNS = 10_000
@@ -61,18 +62,19 @@ def plan(from_file: Values, given: Values, seeds: Any, grid: Any) -> list[Planne
 
 def recordable(value: Any) -> Any:
     """Return what TOML can hold of a value. It is the same from Python as from a flag."""
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, Mapping):
+    is_small = hasattr(value, "tolist") and math.prod(value.shape) <= LONGEST_NAME
+    value = value.tolist() if is_small else value
+    if isinstance(value, dict):
         return {str(name): recordable(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(recordable, value))
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, str) or callable(value):
-        return short_name(value)
+        return short_name(value if isinstance(value, str) else recorded(value))
     if isinstance(value, Real | date | time):
         return value
-    return "None" if value is None else f"<{type(value).__name__}>"
+    return "None" if value is None else recorded(value)
 
 
 def _listed(name: str, values: Any) -> list[Any]:

@@ -137,10 +137,9 @@ def test_dates_tell_sweeps_and_runs_apart():
     assert names({"env_kwargs.start": days})[1] == "env_kwargs.start=2021-01-01/seed=0"
 
 
-@pytest.mark.filterwarnings("error")
-def test_taking_over_the_runs_of_what_has_no_name_is_pointed_out():
-    claim(env=lambda: 1)
-    with pytest.warns(UserWarning, match="If env has changed"):
+def test_the_runs_of_another_lambda_are_not_taken_over():
+    claim(env=lambda: 1), claim(env=lambda: 1)
+    with pytest.raises(InputError, match="in which env was"):
         claim(env=lambda: 2)
 
 

@@ -17,7 +17,7 @@ from modularl_td3.launch.sweep.api import sweep
 from modularl_td3.storage.checkpoints import Checkpoints
 from modularl_td3.storage.folder import RunFolder
 from tests.collectors.worker_checks import is_alive, running_script, wait_until
-from tests.launch.sweep.small import SMALL, note_step, noted_steps, press_ctrl_c
+from tests.launch.sweep.small import SMALL, dawdle, note_step, noted_steps, press_ctrl_c
 from tests.recipes.runs import assert_same_run
 
 pytestmark = pytest.mark.processes
@@ -171,7 +171,8 @@ def test_every_run_is_saved_when_the_sweep_is_ended(send, number, status, tmp_pa
     assert not Path("out/seed=2").exists()
 
     steps = max(map(saved_step, paths)) + 20
-    sweep("Pendulum-v1", seeds=[0, 1], jobs=2, out="out", **SMALL | {"steps": steps})
+    options = SMALL | {"steps": steps, "callback": dawdle}
+    sweep("Pendulum-v1", seeds=[0, 1], jobs=2, out="out", **options)
     assert_single_run(paths[1], seed=1, steps=steps)
 
 
