@@ -52,6 +52,7 @@ class Race:
                 (name, timing): partial(worker.ask, timing, self.round_seconds)
                 for timing in self.timings
                 for name, worker in workers.items()
+                if timing == "run" or CONTENDERS[name].times_updates
             }
             for (name, timing), seconds in interleave(tasks, rounds=self.rounds).items():
                 results[name].seconds[timing] = seconds
@@ -64,7 +65,9 @@ class Race:
         self, name: str, earlier: dict[str, Result], cleanup: ExitStack
     ) -> tuple[Worker, Result]:
         contender = CONTENDERS[name]
-        if contender.threads_from in earlier:
+        if contender.one_thread:
+            counts = [1]
+        elif contender.threads_from in earlier:
             counts = [earlier[contender.threads_from].threads]
         else:
             counts = sorted({1, min(4, cores()), cores()}) if self.device == "cpu" else [1]

@@ -15,6 +15,7 @@ TIMINGS = {"update": "update", "run": "whole run"}
 # Who is compared with whom.
 RIVALS = {
     "ours": ("sbx", "sb3", "torchrl-eager", "torchrl-compiled"),
+    "ours-one-thread": ("rltools",),
     "ours-eager": ("torchrl-eager",),
     "ours-no-compiler": ("torchrl-eager",),
 }
@@ -49,11 +50,11 @@ def add_ratios(report: Report, size: str, results: dict[str, Result]) -> None:
     """Compare the contenders that were part of this run."""
     pairs = [(name, peer) for name, peers in RIVALS.items() for peer in peers]
     for name, peer in (pair for pair in pairs if set(pair) <= results.keys()):
-        for timing, seconds in results[name].seconds.items():
+        for timing, theirs in results[peer].seconds.items():
             report.result(
                 f"{size}, {TIMINGS[timing]}: speed of {CONTENDERS[name].label} against "
                 f"{CONTENDERS[peer].label}",
-                ratio(results[peer].seconds[timing], seconds),
+                ratio(theirs, results[name].seconds[timing]),
             )
     if "ours" in results and "sbx" in results:
         for start, peak in results["ours"].peak_bytes.items():
@@ -71,7 +72,10 @@ def plot(results: dict[str, dict[str, Result]], timing: str, hardware: str) -> F
     for index, (size, by_name) in enumerate(results.items()):
         panel = figure.add_subplot(1, len(results), index + 1)
         panel.set_title(str(SIZES[size]), fontsize="medium")
-        rates = {name: [1 / each for each in one.seconds[timing]] for name, one in by_name.items()}
+        timed = {
+            name: one.seconds[timing] for name, one in by_name.items() if timing in one.seconds
+        }
+        rates = {name: [1 / each for each in seconds] for name, seconds in timed.items()}
         _draw_bars(panel, rates)
     return figure
 

@@ -36,7 +36,15 @@ DEFAULT_RUN: dict[str, Any] = {
 
 SizeName = Literal["small", "usual"]
 ContenderName = Literal[
-    "ours-eager", "ours-no-compiler", "ours", "torchrl-eager", "torchrl-compiled", "sb3", "sbx"
+    "ours-eager",
+    "ours-no-compiler",
+    "ours",
+    "ours-one-thread",
+    "torchrl-eager",
+    "torchrl-compiled",
+    "sb3",
+    "sbx",
+    "rltools",
 ]
 OnChunk = Callable[[Callable[[], object]], None]
 
@@ -70,6 +78,9 @@ class Contender:
     finds_compiler: bool = True
     # If not, it keeps its cache from run to run, and has no figures for start-up and memory.
     times_start: bool = True
+    times_updates: bool = True
+    # On one thread, a second of wall time is a CPU second.
+    one_thread: bool = False
 
 
 CONTENDERS = {
@@ -83,12 +94,24 @@ CONTENDERS = {
         times_start=False,
     ),
     "ours": Contender("modularl_td3", "ours", True),
+    "ours-one-thread": Contender(
+        "modularl_td3, one thread", "ours", True, times_start=False, one_thread=True
+    ),
     "torchrl-eager": Contender("TorchRL, eager", "torchrl_td3", False),
     "torchrl-compiled": Contender(
         "TorchRL, compiled", "torchrl_td3", True, threads_from="torchrl-eager", times_start=False
     ),
     "sb3": Contender("Stable-Baselines3", "sb3_td3", False, ("stable-baselines3",)),
     "sbx": Contender("SBX", "sbx_td3", True, ("sbx-rl", "jax")),
+    "rltools": Contender(
+        "RLtools with MKL",
+        "rltools_td3",
+        True,
+        ("rltools", "mkl"),
+        times_start=False,
+        times_updates=False,
+        one_thread=True,
+    ),
 }
 
 

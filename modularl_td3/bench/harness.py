@@ -22,7 +22,6 @@ from statistics import median
 from typing import Any, TypeVar
 
 import psutil
-import torch
 
 PACKAGES = ("modularl-td3", "torch", "torchrl", "tensordict", "gymnasium")
 
@@ -32,7 +31,9 @@ Sample = TypeVar("Sample")
 
 def synchronize(device: str) -> None:
     """Wait until the device has done the work that was queued on it."""
-    if torch.device(device).type != "cpu":
+    if not str(device).startswith("cpu"):
+        import torch  # only now: RLtools is timed with this file, and cannot bear it
+
         torch.accelerator.synchronize(device)
 
 
@@ -85,7 +86,9 @@ def resident_memory() -> int:
 
 def peak_memory(device: str = "cpu") -> int:
     """Return the most bytes that this process has held, or that PyTorch has held on a GPU."""
-    if torch.device(device).type == "cuda":
+    if str(device).startswith("cuda"):
+        import torch
+
         return torch.cuda.max_memory_reserved(device)
     if sys.platform == "linux":  # where getrusage counts the parent's peak too
         return 1024 * int(_field("/proc/self/status", "VmHWM").removesuffix("kB"))
@@ -105,8 +108,11 @@ def hardware(device: str = "cpu") -> str:
     name = _field("/proc/cpuinfo", "model name") if sys.platform == "linux" else ""
     memory = psutil.virtual_memory().total / 2**30
     host = f"{name or platform.machine()}, {cores()} cores, {memory:.0f} GiB, {platform.system()}"
-    on_gpu = torch.device(device).type == "cuda"
-    return f"{torch.cuda.get_device_name(device)}; {host}" if on_gpu else host
+    if not str(device).startswith("cuda"):
+        return host
+    import torch
+
+    return f"{torch.cuda.get_device_name(device)}; {host}"
 
 
 def _field(file: str, name: str) -> str:

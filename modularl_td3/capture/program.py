@@ -27,8 +27,8 @@ def build_program(trace: Trace, name: str) -> Program:
     consequence = "its graph runs"
     try:
         if accelerator is None:
-            replay = compile_for_cpu(trace, name)
-            return Program(replay.run, replay.repeat)
+            executor = compile_for_cpu(trace, name)
+            return Program(executor.run, executor.repeat)
         if accelerator.type == "cuda" and len(devices) == 1:
             launch = compile_for_cuda(trace, name, accelerator)
             return Program(launch, launch)

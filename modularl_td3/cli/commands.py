@@ -8,6 +8,7 @@ from typing import Any
 from modularl_td3.bench.cases import Task
 from modularl_td3.console import PlainConsole, console
 from modularl_td3.errors import InputError
+from modularl_td3.importing import without_collecting
 from modularl_td3.launch.resolve import resolve
 from modularl_td3.launch.stored import saved_actor
 from modularl_td3.paths import shown, user_path
@@ -22,7 +23,8 @@ def train(out: str | None = None, config: str | None = None, **flags: Any) -> No
     from_file, out_in_file = _read_config(config)
     recipe = resolve(from_file, flags)
 
-    from modularl_td3.launch.runs import start
+    with without_collecting():
+        from modularl_td3.launch.runs import start
 
     _say_where(start(recipe, out or out_in_file).path, recipe.quiet)
 
@@ -44,7 +46,8 @@ def sweep(
 def resume(path: str, quiet: bool = False, **options: Any) -> None:
     RunFolder.open(path)
 
-    from modularl_td3.launch import runs
+    with without_collecting():
+        from modularl_td3.launch import runs
 
     _say_where(runs.resume(path, quiet=quiet, **options).path, quiet)
 

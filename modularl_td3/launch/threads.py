@@ -1,33 +1,29 @@
 """How many threads a run's networks can use."""
 
-from __future__ import annotations
-
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from modularl_td3.modules.architecture import Architecture
+from modularl_td3.modules.images import ImageEncoder
 from modularl_td3.recipes.base import Recipe
 
-if TYPE_CHECKING:
-    from modularl_td3.modules.architecture import Architecture
-
-WORK_PER_THREAD = 4_000_000  # multiply-adds in a forward pass; less does not repay the waking
+# Multiply-adds in a forward pass. A second thread pays sooner, as it can take a critic of its own.
+WORK_FOR_TWO, WORK_PER_THREAD = 1_000_000, 4_000_000
 
 
-def useful_threads(recipe: Recipe, architecture: Architecture | None = None) -> int:
-    """Without the `architecture`, which the environment decides, no images are counted."""
+def useful_threads(recipe: Recipe, architecture: Architecture) -> int:
     work = sum(inputs * outputs for inputs, outputs in pairwise((*recipe.hidden_sizes, 1)))
     work += 4 * recipe.history * recipe.history_size**2
-    if architecture is not None and architecture.all_images:
-        work += _work_on_images(architecture)
-    return max(1, recipe.batch_size * work // WORK_PER_THREAD)
+    work += 6 * bool(recipe.recurrent) * recipe.recurrent_size**2
+    work = recipe.batch_size * (work + _work_on_images(architecture))
+    return max(1 + (recipe.compile and work >= WORK_FOR_TWO), work // WORK_PER_THREAD)
 
 
 def _work_on_images(architecture: Architecture) -> int:
-    import torch
-    from torch.utils.flop_counter import FlopCounterMode
-
-    from modularl_td3.modules.images import ImageEncoder
-
+    if not architecture.all_images:
+        return 0
     channels, size = architecture.encoder_channels, architecture.encoder_size
     with torch.device("meta"), torch.no_grad(), FlopCounterMode(display=False) as counter:
         for image in architecture.all_images:

@@ -76,6 +76,13 @@ class Categorical(torch.distributions.Categorical):
         return self.mode
 
 
+class BatchNorm(nn.BatchNorm1d):
+    """For [..., size], where every leading dimension counts as the batch."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return super().forward(inputs.reshape(-1, self.num_features)).reshape(inputs.shape)
+
+
 class MLP(nn.Module):
     """With `dense` (D2RL), each hidden layer after the first also gets the input."""
 
@@ -88,12 +95,15 @@ class MLP(nn.Module):
         dense: bool,
         activation: str = "relu",
         layer_norm: bool = False,
+        batch_norm: bool = False,
     ) -> None:
         super().__init__()
         self.dense, self.activation = dense, activation
         fan_ins = [inputs, *(size + inputs * dense for size in sizes)]
-        self.hidden = nn.ModuleList(map(nn.Linear, fan_ins, sizes))
-        self.norms = nn.ModuleList(map(nn.LayerNorm, sizes)) if layer_norm else None
+        # A batch's mean would cancel a bias.
+        self.hidden = nn.ModuleList(map(partial(nn.Linear, bias=not batch_norm), fan_ins, sizes))
+        norm = partial(BatchNorm, eps=1e-3, momentum=0.01) if batch_norm else nn.LayerNorm
+        self.norms = nn.ModuleList(map(norm, sizes)) if layer_norm or batch_norm else None
         self.output = nn.Linear(sizes[-1] if sizes else inputs, outputs)
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -122,6 +132,7 @@ class Network(Observing):
             dense=architecture.dense,
             activation=architecture.activation,
             layer_norm=architecture.layer_norm,
+            batch_norm=architecture.batch_norm,
         )
 
     def forward(self, *inputs: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """The random shifts of DrQ-v2 (Yarats et al., 2021, arXiv 2107.09645)."""
 
+from functools import partial
+
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
@@ -52,7 +54,7 @@ class RandomShift:
                 pixels = source.check(part.get(source.key, None))
                 rows = pixels.shape[: -len(source.shape)].numel()
                 stacks = pixels.reshape(rows, -1 if rows else 0, *geometry[1:])
-                shifted = _shifted(stacks, reach).reshape(pixels.shape)
+                shifted = _shifted(stacks, reach).view(pixels.shape) if rows else pixels
                 part.set(source.key, shifted)
                 if source != image and image.key in part:  # for a network that reads one frame
                     part.set(image.key, shifted.select(-len(source.shape), -1))
@@ -60,11 +62,14 @@ class RandomShift:
 
 
 def _shifted(stacks: Tensor, reach: int) -> Tensor:
-    """[row, plane, height, width, colour] -> [row, plane, height, width × colour]"""
-    rows, _, height, width, colours = stacks.shape
-    for dim in 2, 3:
-        first, last = (stacks.narrow(dim, place, 1) for place in (0, -1))
-        stacks = torch.cat([first] * reach + [stacks] + [last] * reach, dim)
-    crops = stacks.flatten(3).unfold(2, height, 1).unfold(3, width * colours, colours)
-    top, left = torch.randint(2 * reach + 1, (2, rows), device=stacks.device)
-    return crops[torch.arange(rows, device=stacks.device), :, top, left]
+    """[row, plane, height, width, colour] -> [row × plane × height, width × colour]"""
+    rows, planes, height, width, colours = stacks.shape
+    padded = stacks.new_empty(rows, planes, height, width + 2 * reach, colours)
+    padded[..., reach:-reach, :] = stacks
+    padded[..., :reach, :], padded[..., -reach:, :] = stacks[..., :1, :], stacks[..., -1:, :]
+    numbers = partial(torch.arange, device=stacks.device)
+    top, left = torch.randint(2 * reach + 1, (2, rows, 1, 1), device=stacks.device)
+    lines = numbers(rows * planes).view(rows, planes, 1) * height
+    lines = lines + (numbers(height) + top - reach).clamp(0, height - 1)
+    windows = padded.view(-1).unfold(0, width * colours, colours)
+    return windows.index_select(0, (lines * (width + 2 * reach) + left).flatten())

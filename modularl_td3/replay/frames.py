@@ -136,6 +136,11 @@ class CameraFrames:
     def get(self, numbers: Tensor) -> Tensor:
         flat_numbers = numbers.flatten().to(self.device)
         frames = self._stepped.get(flat_numbers.clamp(min=1))
+        if frames.is_cpu:  # a GPU would have to be waited for
+            others = (flat_numbers <= 0).nonzero()[:, 0]
+            frames[others] = self._spare.get((-flat_numbers[others]).clamp(min=1))
+            frames[(flat_numbers == 0).nonzero()[:, 0]] = 0
+            return frames.unflatten(0, numbers.shape)
         spare = self._spare.get((-flat_numbers).clamp(min=1))
         kind = flat_numbers.view(-1, *[1] * (frames.ndim - 1))
         return (frames * (kind > 0) + spare * (kind < 0)).unflatten(0, numbers.shape)

@@ -30,6 +30,9 @@ class NetworkSettings:
     layer_norm: bool = setting(
         False, "apply layer normalisation before each hidden layer's activation"
     )
+    batch_norm: bool = setting(
+        False, "apply batch normalisation before each hidden layer's activation, as in CrossQ"
+    )
     dense: bool = setting(False, "feed the network's input to every hidden layer, as in D2RL")
     normalize: bool = setting(
         False, "standardise observations by their running mean and variance, inside the networks"

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from modularl_td3.capture.cpu.convolutions import convolution, convolution_backward
 from modularl_td3.internals import pytorch
 
 aten = torch.ops.aten
@@ -18,7 +19,7 @@ BORROWED = """
     elu_backward gelu gelu_backward leaky_relu_backward mish_backward silu_backward
     softplus_backward log_sigmoid_backward logaddexp nan_to_num
     huber_loss huber_loss_backward mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward
-    native_batch_norm native_batch_norm_backward native_layer_norm native_layer_norm_backward
+    native_batch_norm native_batch_norm_backward native_layer_norm
 """
 
 
@@ -38,6 +39,25 @@ def _var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bo
     freedom = x.numel() // mean.numel() - (1 if correction is None else correction)
     variance = (x - mean).square().sum(dim, keepdim) / max(freedom, 0)
     return variance, mean.reshape(variance.shape)
+
+
+def _layer_norm_backward(
+    gradient: Tensor, x: Tensor, shape: list[int], mean: Tensor, rstd: Tensor, gain: Any, *rest: Any
+) -> Any:
+    """Each use computes its factors anew, which costs less than storing and loading them."""
+    if x.ndim == len(shape):
+        return NotImplemented
+    outer, inner = list(range(x.ndim - len(shape))), list(range(-len(shape), 0))
+
+    def normalised() -> Tensor:
+        return (x - mean) * rstd
+
+    def scaled() -> Tensor:
+        return gradient if gain is None else gradient * gain
+
+    shift, slope = scaled().mean(inner, True), (scaled() * normalised()).mean(inner, True)
+    of_x = (scaled() - shift - normalised() * slope) * rstd
+    return of_x, (gradient * normalised()).sum(outer), gradient.sum(outer)
 
 
 def _norm(x: Tensor, order: float = 2, dim: Any = None, keepdim: bool = False, **to: Any) -> Any:
@@ -69,6 +89,22 @@ def _in_zeros(part: Any, gradient: Tensor, shape: list[int], *where: int) -> Ten
     return whole
 
 
+def _padded(x: Tensor, pads: list[int], value: float = 0) -> Any:
+    if min(pads, default=0) < 0:
+        return NotImplemented
+    sides = [(0, 0)] * (x.ndim - len(pads) // 2) + [*zip(pads[::2], pads[1::2], strict=True)][::-1]
+    whole = x.new_full([n + sum(side) for n, side in zip(x.shape, sides, strict=True)], value)
+    places = (slice(before, before + n) for n, (before, _) in zip(x.shape, sides, strict=True))
+    whole[tuple(places)] = x
+    return whole
+
+
+def _flipped(x: Tensor, dims: list[int]) -> Tensor:
+    for dim in dims:
+        x = x.index_select(dim, torch.arange(x.shape[dim] - 1, -1, -1)) if x.ndim else x
+    return x
+
+
 def _repeat(x: Tensor, repeats: list[int]) -> Tensor:
     pairs = list(zip(repeats, [1] * (len(repeats) - x.ndim) + list(x.shape), strict=True))
     spaced = x.reshape([n for _, size in pairs for n in (1, size)])
@@ -85,6 +121,10 @@ OWN: dict[Any, Callable[..., Any]] = {
     aten.var_mean.correction: _var_mean,
     aten.var.correction: lambda *args, **kwargs: _var_mean(*args, **kwargs)[0],
     aten.std.correction: lambda *args, **kwargs: _var_mean(*args, **kwargs)[0].sqrt(),
+    aten.native_layer_norm_backward.default: _layer_norm_backward,
+    aten.convolution.default: convolution,
+    aten.convolution_backward.default: convolution_backward,
+    aten.constant_pad_nd.default: _padded,
     aten.linalg_vector_norm.default: _norm,
     aten.max.dim: partial(_extreme, torch.amax),
     aten.min.dim: partial(_extreme, torch.amin),
@@ -92,6 +132,7 @@ OWN: dict[Any, Callable[..., Any]] = {
     aten.argmin.default: partial(_place, torch.amin),
     aten.select_backward.default: partial(_in_zeros, aten.select.int),
     aten.slice_backward.default: partial(_in_zeros, aten.slice.Tensor),
+    aten.flip.default: _flipped,
     aten.repeat.default: _repeat,
 }
 

@@ -39,7 +39,7 @@ def with_epilogues(steps: list[Step]) -> list[Step]:
         movable = not any(position < w <= first for source in sources for w in writers[source])
         if movable and not others and (merged := _absorb(product, steps[first])):
             steps[first] = merged
-        else:
+        elif not product.row_dims:
             _transpose_for(readers[buffer], steps, position, product)
     return [_widest(s) if isinstance(s, Product) else s for s in without_dead_steps(steps)]
 
@@ -47,7 +47,7 @@ def with_epilogues(steps: list[Step]) -> list[Step]:
 def _widest(product: Product) -> Product:
     """The kernel's vectors run along rows, so it does better on the transpose of a narrow one."""
     _, rows, columns = product.out.shape
-    if columns >= NARROW or columns == NARROW // 2 or rows <= columns:
+    if columns >= NARROW or columns == NARROW // 2 or rows <= columns or product.row_dims:
         return product
     out, left, right, bias, gate = (
         view and permuted(view, TRANSPOSED)

@@ -7,15 +7,19 @@ gives the same bits whichever thread does it.
 import math
 from collections.abc import Container
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 
 from modularl_td3.capture.cpu.formulas import C_TYPES, REDUCTIONS, identity
-from modularl_td3.capture.cpu.steps import Buffer, Expression, Formula, Loop, View
+from modularl_td3.capture.cpu.steps import Buffer, Expression, Formula, Loop, View, buffers
 
 STRIP = 64  # elements: a whole number of vectors of any type
+LANES = 16  # floats in the widest vector
 SHORTEST_VECTOR = 8
 LONGEST_FLOAT_SUM = 4096  # longer sums are kept in double precision
+SIMD, UNROLL = "#pragma omp simd", "#pragma GCC unroll 4"
 
 
 @dataclass
@@ -58,6 +62,7 @@ class _Body:
         self.outer: list[str] = []
         self.inner: list[str] = []
         self.stored: dict[View, str] = {}
+        self.loaded: set[Buffer | None] = set()
         self._names: dict[tuple[str, torch.dtype], str] = {}
         self._varying: set[str] = set()
 
@@ -68,6 +73,7 @@ class _Body:
             return self._define(expression.template.format(*operands), expression.dtype, varies)
         if expression in self.stored:
             return self.stored[expression]
+        self.loaded.add(expression.buffer)
         varies = self.vector is not None and expression.strides[self.vector] != 0
         if expression.shift is not None:
             varies |= self.value(expression.shift) in self._varying
@@ -112,8 +118,12 @@ def _elementwise(loop: Loop, body: _Body, needed: Container[Buffer]) -> tuple[li
     if count == 1 or count * STRIP * 8 <= shape[vector]:  # few long rows: a task is a column
         lines = body.outer + _vector_loop(vector, "begin", "end", body.inner + stores)
         return _nest(shape, rows + ordered, lines), shape[vector], STRIP
-    lines = body.outer + _vector_loop(vector, 0, shape[vector], body.inner + stores)
-    return _tasks(shape, rows, _nest(shape, ordered, lines)), count, 1
+    size = shape[vector]
+    if size > LANES and size % LANES and body.loaded.isdisjoint(buffers(loop.writes())):
+        lines = _whole_vectors(vector, size, math.ceil(size / LANES), body.inner + stores)
+    else:
+        lines = _vector_loop(vector, 0, size, body.inner + stores)
+    return _tasks(shape, rows, _nest(shape, ordered, body.outer + lines)), count, 1
 
 
 def _reduction(loop: Loop, body: _Body) -> tuple[list[str], int, int]:
@@ -129,34 +139,38 @@ def _reduction(loop: Loop, body: _Body) -> tuple[list[str], int, int]:
     term, result = body.value(value), body.element(target)
     start = identity(loop.reduction, target.dtype).template
 
-    def accumulate(total: str) -> list[str]:
-        combined = REDUCTIONS[str(loop.reduction)].format(total, f"({kind}){term}")
-        return [
-            *body.inner,
-            f"{total} = ({C_TYPES[target.dtype] if not adds else kind})({combined});",
-        ]
+    def combine(total: str, term: str) -> str:
+        combined = REDUCTIONS[str(loop.reduction)].format(total, f"({kind})({term})")
+        return f"{total} = ({kind if adds else C_TYPES[target.dtype]})({combined});"
 
-    if vector is None or not target.strides[vector]:
-        lines = accumulate("total")
-        if vector is not None:
-            pragma = "#pragma omp simd reduction(+ : total)" if adds else ""
-            lines = _vector_loop(vector, 0, shape[vector], lines, pragma)
-        lines = [f"{kind} total = {start};", *_nest(shape, reduced, body.outer + lines)]
-        return _tasks(shape, rows, [*lines, f"{result} = total;"]), target.distinct, 1
+    def begin(count: int) -> list[str]:
+        return [f"{kind} totals[{count}];", *_lanes(count, [f"totals[lane] = {start};"])]
 
-    # Along the rows of a matrix: a task keeps the totals of one strip of columns.
-    size, total = shape[vector], f"totals[i{vector} - first]"
+    size = 1 if vector is None else shape[vector]
+    if vector is None or (size < LANES and not target.strides[vector]):
+        lines = [*body.inner, combine("total", term)]
+        lines = _nest(shape, reduced, body.outer + _nest(shape, [vector] * (size > 1), lines))
+        lines = [f"{kind} total = {start};", *lines, f"{result} = total;"]
+        return _tasks(shape, rows, lines), target.distinct, 1
+
+    if not target.strides[vector]:  # each lane has a total, and those are then folded in halves
+        term = f"i{vector} >= chunk * {LANES} ? {term} : {start}" if size % LANES else term
+        lines = [*body.inner, combine("totals[lane]", term)]
+        lines = _whole_vectors(vector, size, math.ceil(size / LANES), lines)
+        lines = [*begin(LANES), *_nest(shape, reduced, body.outer + lines)]
+        for half in 8, 4, 2, 1:
+            lines += _lanes(half, [combine("totals[lane]", f"totals[lane + {half}]")])
+        return _tasks(shape, rows, [*lines, f"{result} = totals[0];"]), target.distinct, 1
+
+    # Down the columns of a matrix: a task keeps the totals of one strip of them in registers.
+    chunks, total = math.ceil(min(size, STRIP) / LANES), f"totals[chunk * {LANES} + lane]"
     strips = (*shape, math.ceil(size / STRIP))
-    width = min(size, STRIP)
-    last = f"first + {width}" if size % width == 0 else f"minimum(first + {width}, {size}LL)"
+    across = partial(_whole_vectors, vector, size, chunks, first=f"i{len(shape)} * {STRIP}")
     lines = [
-        f"Index first = i{len(shape)} * {width}, last = {last};",
-        f"{kind} totals[{width}];",
-        *_vector_loop(vector, "first", "last", [f"{total} = {start};"]),
-        *_nest(
-            shape, reduced, body.outer + _vector_loop(vector, "first", "last", accumulate(total))
-        ),
-        *_vector_loop(vector, "first", "last", [f"{result} = {total};"]),
+        *begin(chunks * LANES),
+        *_nest(shape, reduced, [*body.outer, UNROLL, *across([*body.inner, combine(total, term)])]),
+        UNROLL,
+        *across([f"{result} = {total};"]),
     ]
     rows.append(len(shape))
     return _tasks(strips, rows, lines), math.prod(strips[dim] for dim in rows), 1
@@ -183,16 +197,31 @@ def _tasks(shape: tuple[int, ...], dims: list[int], lines: list[str]) -> list[st
     return ["for (Index task = begin; task < end; task++) {", *indices, *lines, "}"]
 
 
-def _nest(shape: tuple[int, ...], dims: list[int], lines: list[str]) -> list[str]:
+def _nest(shape: tuple[int, ...], dims: list[Any], lines: list[str]) -> list[str]:
     for dim in reversed(dims):
         lines = [f"for (Index i{dim} = 0; i{dim} < {shape[dim]}; i{dim}++) {{", *lines, "}"]
     return lines
 
 
-def _vector_loop(
-    dim: int, first: object, last: object, lines: list[str], pragma: str = "#pragma omp simd"
+def _vector_loop(dim: int, first: object, last: object, lines: list[str]) -> list[str]:
+    return [SIMD, f"for (Index i{dim} = {first}; i{dim} < {last}; i{dim}++) {{", *lines, "}"]
+
+
+def _whole_vectors(
+    dim: int, size: int, count: int, lines: list[str], first: str = "0"
 ) -> list[str]:
-    return [pragma, f"for (Index i{dim} = {first}; i{dim} < {last}; i{dim}++) {{", *lines, "}"]
+    """The last vector overlaps the one before it, which is far quicker than a scalar remainder."""
+    width = min(size, LANES)
+    return [
+        f"for (Index chunk = 0; chunk < {count}; chunk++) {{",
+        f"Index first = minimum({first} + chunk * {LANES}, {size - width}LL);",
+        *_lanes(width, [f"Index i{dim} = first + lane;", *lines]),
+        "}",
+    ]
+
+
+def _lanes(count: int, lines: list[str]) -> list[str]:
+    return [SIMD, f"for (Index lane = 0; lane < {count}; lane++) {{", *lines, "}"]
 
 
 def _stored_type(dtype: torch.dtype) -> str:

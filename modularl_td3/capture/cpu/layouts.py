@@ -36,6 +36,13 @@ def independent(first: View, second: View) -> bool:
     return (first.offset - second.offset) % spacing != 0
 
 
+def byte_range(view: View) -> range:
+    """The part of its buffer that holds all of a view's elements."""
+    if view.buffer and view.shift is not None:
+        return range(view.buffer.nbytes)
+    return range(view.offset * view.dtype.itemsize, (_last(view) + 1) * view.dtype.itemsize)
+
+
 def simplified(loop: Loop) -> Loop:
     """The same loop in the order of memory, with as few dimensions as its views allow."""
     accessed = loop.writes() + loop.reads()

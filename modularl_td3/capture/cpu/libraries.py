@@ -16,7 +16,7 @@ FOLDER = Path(__file__).parent
 
 @dataclass
 class Functions:
-    replay: Callable[..., int]
+    execute: Callable[..., int]
     multiply: int  # addresses
     kernels: dict[str, int]  # by body
 
@@ -37,7 +37,7 @@ def load_functions(bodies: Iterable[str], compiler: Compiler, task: str) -> Func
         for file, library in zip(files, libraries, strict=True)
         for number, body in enumerate(file)
     }
-    return Functions(runtime.replay, _address(runtime, "multiply"), kernels)
+    return Functions(runtime.execute, _address(runtime, "multiply"), kernels)
 
 
 def _runtime(compiler: Compiler) -> Source:

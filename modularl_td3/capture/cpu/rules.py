@@ -115,6 +115,12 @@ def _multiply(builder: Builder, result: Tensor, given: Arguments) -> Any:
         return NotImplemented
 
 
+def _multiply_windows(builder: Builder, result: Tensor, given: Arguments) -> None:
+    out, left, right = map(builder.view, (result, given["left"], given["right"]))
+    out, right = (broadcast(view, view.shape) for view in (out, right))
+    builder.steps.append(Product(out, left, right, row_dims=given["row_dims"]))
+
+
 def _draw(fill: Callable[..., Any], builder: Builder, result: Tensor, given: Arguments) -> Any:
     """PyTorch draws, straight into the buffer, as it does into a new tensor."""
     limits = (given.get("low", 0), given["high"]) if "high" in given else ()
@@ -154,6 +160,7 @@ RULES: dict[str, Rule] = {
     "all": partial(_truth, "min"),
     "cumsum": _cumsum,
     **_each("mm bmm", _multiply),
+    "modularl_td3::window_product": _multiply_windows,
     **_each("randn randn_like", partial(_draw, Tensor.normal_)),
     **_each("rand rand_like", partial(_draw, Tensor.uniform_)),
     **_each("randint randint_like", partial(_draw, Tensor.random_)),

@@ -94,6 +94,7 @@ class Product:
     bias: View | None = None
     relu: bool = False
     gate: View | None = None  # where this is not positive, `out` is 0, as in a ReLU's gradient
+    row_dims: int = 0  # unless 0, `left` is [stack, *rows, *inner], as the windows of an image are
 
     def reads(self) -> list[View]:
         return [view for view in (self.left, self.right, self.bias, self.gate) if view is not None]

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import psutil
 
-from modularl_td3.launch.threads import useful_threads
 from modularl_td3.recipes.base import Recipe
 
 
@@ -17,11 +16,8 @@ def usable_cores() -> int:
 
 
 def cores_of(recipe: Recipe) -> int:
-    """Those that the run takes when it is alone. With fewer threads it might round otherwise."""
-    limit = os.environ.get("OMP_NUM_THREADS", "")
-    threads = int(limit) if limit.isdecimal() and int(limit) else usable_cores()
-    threads = recipe.threads or min(threads, useful_threads(recipe))
-    return max(threads, recipe.workers or 0)  # the learner waits for its workers
+    """One thread a run finishes the most runs an hour. The learner waits for its workers."""
+    return max(recipe.threads or 1, recipe.workers or 0)
 
 
 def jobs_here(recipes: Sequence[Recipe], jobs: int | None) -> int:

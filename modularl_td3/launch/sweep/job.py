@@ -110,13 +110,15 @@ def _train(job: Job, line: Line) -> bool:
         os.chdir(job.working_directory)
 
     import gymnasium as gym
+    import torch
 
     from modularl_td3.launch.runs import resume, start
 
+    torch.set_num_threads(min(job.cores, torch.get_num_threads()))  # the most that a run takes
     recipe, callback, spec = pickle.loads(job.parts)
     if spec is not None:
         gym.registry[spec.id] = spec
-    folder, watcher = RunFolder(job.sweep / job.name), _Watcher(line, callback, job.cores)
+    folder, watcher = RunFolder(job.sweep / job.name), _Watcher(line, callback)
     deadline = time.monotonic() + SECONDS_FOR_LOCK
     while folder.is_busy() and time.monotonic() < deadline and not line.should_stop():
         time.sleep(SECONDS_BETWEEN_REPORTS)
@@ -137,15 +139,13 @@ def _train(job: Job, line: Line) -> bool:
 class _Watcher:
     """The callback of a run. It calls the user's, and now and then talks to the sweep."""
 
-    def __init__(self, line: Line, callback: Callable | None, cores: int) -> None:
-        self._line, self._callback, self._cores = line, callback, cores
+    def __init__(self, line: Line, callback: Callable | None) -> None:
+        self._line, self._callback = line, callback
         self._next_report = self._next_scores = 0.0
         self.has_stopped = False
         self.__wrapped__ = callback  # which is what the run records
 
     def __call__(self, run: Any) -> None:
-        if not self._next_report:
-            _warn_if_crowded(self._cores)
         if self._callback is not None:
             self._callback(run)
         if (now := time.monotonic()) < self._next_report:
@@ -157,18 +157,6 @@ class _Watcher:
         if self._line.should_stop() and not run.stopping:
             self.has_stopped = True
             run.stop()
-
-
-def _warn_if_crowded(cores: int) -> None:
-    """The sweep builds no environment, so it has counted no threads for an image's encoder."""
-    import torch
-
-    if (threads := torch.get_num_threads()) > cores:
-        warnings.warn(
-            f"A run takes {threads} threads, but the sweep leaves it only {cores} of the cores. "
-            "Set threads, so that the sweep knows how many runs fit.",
-            stacklevel=1,
-        )
 
 
 def _latest_scores(run: Any) -> dict[str, float]:

@@ -11,7 +11,7 @@ import torch
 from modularl_td3.capture import Captured
 from tests.capture.cpu.agreement import assert_agrees
 
-pytestmark = pytest.mark.compiles
+pytestmark = [pytest.mark.compiles, pytest.mark.usefixtures("teamwork")]
 
 SHAPES = [(12, 12), (12, 12), (2, 12, 12), (12,), (12, 1), (144,), ()]
 BINARY = [torch.add, torch.sub, torch.maximum, lambda a, b: torch.where(a > b, a, -b)]

@@ -4,9 +4,9 @@ import ctypes
 import math
 import threading
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,24 +16,37 @@ from modularl_td3.capture.cpu.arena import place
 from modularl_td3.capture.cpu.kernels import Kernel
 from modularl_td3.capture.cpu.libraries import Functions
 from modularl_td3.capture.cpu.lowering import Lowered, map_leaves
+from modularl_td3.capture.cpu.schedule import Part, Size, predecessors, schedule
 from modularl_td3.capture.cpu.steps import Call, Loop, Product, Step, View, buffers
 from modularl_td3.capture.trace import as_traced
 from modularl_td3.internals import pytorch
 
 TASK_ROWS, TASK_COLUMNS = 384, 64  # as in `products.cpp`
-MULTIPLY_ADDS_PER_OPERATION = 4  # what a matmul does in the time of a loop's operation
-LEAST_WORK_FOR_A_TEAM = 1 << 20  # of a list
-LEAST_WORK_TO_SHARE = 1 << 14  # of a step, once there is a team
+LEAST_WORK_FOR_A_TEAM = 1 << 22  # of a list
+MOST_THREADS = 64
+PART_WORDS = 32  # the size of a `Part` in `runtime.cpp`
 
 
-class Replay:
+class Work(NamedTuple):
+    """A step as C calls it."""
+
+    function: int
+    arguments: np.ndarray
+    size: Size
+    tables: tuple[np.ndarray, ...] = ()  # which the arguments point to
+
+
+class Executor:
     def __init__(self, lowered: Lowered, kernels: dict[Step, Kernel], functions: Functions) -> None:
         self._lowered, self._kernels, self._functions = lowered, kernels, functions
         uses = [
             buffers(kernels[step].addresses if step in kernels else step.reads() + step.writes())
             for step in lowered.steps
         ]
-        self._offsets, size = place([buffers(lowered.arguments), *uses, buffers(lowered.results)])
+        ancestors = [bits << 1 | 1 for _, bits in predecessors(lowered.steps)]
+        self._offsets, size = place(
+            [buffers(lowered.arguments), *uses, buffers(lowered.results)], [0, *ancestors, 0]
+        )
         outside = {buffer for used in uses for buffer in used}
         self._sizes = {b.storage: b.nbytes for b in outside if b.storage is not None}
         with torch.inference_mode(False):
@@ -83,42 +96,55 @@ class Replay:
         return call_and_keep if places else function
 
     def _list(self, steps: list[Any]) -> Callable[[], None]:
-        rows, arguments, shared_work = [], [], 0
-        for step in steps:
-            describe = self._loop if isinstance(step, Loop) else self._product
-            function, numbers, tasks, grain, work = describe(step)
-            arguments.append(np.array(numbers, np.int64))
-            shared = tasks > grain and work >= LEAST_WORK_TO_SHARE
-            shared_work += work * shared
-            fault = self._address(step.writes()[0]) if getattr(step, "fault", None) else 0
-            rows.append(
-                (function, arguments[-1].ctypes.data, tasks, grain * shared, fault, 0, 0, 0)
-            )
-        table = np.array(rows, np.int64)  # of `Step` in `runtime.cpp`
-        replay = partial(self._functions.replay, ctypes.c_void_p(table.ctypes.data), len(rows))
-        threads = torch.get_num_threads if shared_work >= LEAST_WORK_FOR_A_TEAM else lambda: 1
+        works = [self._loop(s) if isinstance(s, Loop) else self._product(s) for s in steps]
+        is_long = sum(work.size.work for work in works) >= LEAST_WORK_FOR_A_TEAM
+        prepared = cache(partial(self._prepare, steps, works))
 
-        def run(alive: object = (table, arguments)) -> None:
-            if (failed := replay(threads())) >= 0:
-                raise IndexError(steps[failed].fault)
+        def run() -> None:
+            execute, parts, _ = prepared(torch.get_num_threads() if is_long else 1)
+            if (failed := execute()) >= 0:
+                raise IndexError(steps[parts[failed].step].fault)
 
         return run
 
-    def _loop(self, loop: Any) -> tuple[int, list[int], int, int, int]:
-        kernel = self._kernels[loop]
-        addresses = [self._address(view) for view in kernel.addresses]
-        function = self._functions.kernels[kernel.body]
-        return function, addresses, kernel.tasks, kernel.grain, kernel.work
+    def _prepare(self, steps: list[Any], works: list[Work], threads: int) -> tuple:
+        """Return the call that runs the steps on so many threads, its parts and what it reads."""
+        threads, sizes = min(threads, MOST_THREADS), [work.size for work in works]
+        parts = [Part(step, 0, size.tasks) for step, size in enumerate(sizes)]
+        if threads > 1:
+            order = predecessors(steps, lambda buffer: self._offsets.get(buffer, buffer))
+            parts = schedule(sizes, [direct for direct, _ in order], threads)
+        table = torch.zeros(len(parts), PART_WORDS, dtype=torch.int64, device="cpu").numpy()
+        waits = [np.array([*part.waits, -1], np.int64) for part in parts]
+        for row, (step, begin, end, thread, _), others in zip(table, parts, waits, strict=True):
+            checks = end and getattr(steps[step], "fault", None)
+            fault = self._address(steps[step].writes()[0]) if checks else 0
+            call = works[step].function, works[step].arguments.ctypes.data, begin, end
+            row[:7] = *call, fault, thread, others.ctypes.data
+        start = ctypes.c_void_p(table.ctypes.data)
+        return partial(self._functions.execute, start, len(parts), threads), parts, (table, waits)
 
-    def _product(self, product: Product) -> tuple[int, list[int], int, int, int]:
+    def _loop(self, loop: Any) -> Work:
+        kernel = self._kernels[loop]
+        addresses = np.array([self._address(view) for view in kernel.addresses], np.int64)
+        size = Size(kernel.tasks, kernel.grain, kernel.work)
+        return Work(self._functions.kernels[kernel.body], addresses, size)
+
+    def _product(self, product: Product) -> Work:
+        left, split = product.left, 1 + product.row_dims
+        tables: tuple[np.ndarray, ...] = ()
+        if product.row_dims:
+            tables = _places(left, slice(1, split)), _places(left, slice(split, None))
+            left = left._replace(strides=(left.strides[0], 0, 0))
         numbers: list[int] = []
-        for view in (product.out, product.left, product.right, product.bias, product.gate):
+        for view in (product.out, left, product.right, product.bias, product.gate):
             numbers += [0] * 4 if view is None else [self._address(view), *view.strides]
-        (count, rows, columns), inner = product.out.shape, product.left.shape[2]
+        (count, rows, columns), inner = product.out.shape, product.right.shape[1]
         numbers += [rows, columns, inner, product.relu]
+        numbers += [table.ctypes.data for table in tables] or [0, 0]
         tasks = count * math.ceil(rows / TASK_ROWS) * math.ceil(columns / TASK_COLUMNS)
-        work = count * rows * max(columns, 16) * (inner + 8) // MULTIPLY_ADDS_PER_OPERATION
-        return self._functions.multiply, numbers, tasks, 1, work
+        size = Size(tasks, 1, count * rows * max(columns, 16) * (inner + 8))
+        return Work(self._functions.multiply, np.array(numbers, np.int64), size, tables)
 
     def _locate(self, view: View) -> tuple[torch.UntypedStorage, int]:
         """Return the view's storage, and the byte at which it starts there."""
@@ -136,3 +162,11 @@ class Replay:
         storage, start = self._locate(view)
         tensor = torch.empty(0, dtype=view.dtype, device="cpu")
         return tensor.set_(storage, start // view.dtype.itemsize, view.shape, view.strides)
+
+
+def _places(view: View, dims: slice) -> np.ndarray:
+    """The offset of each index of these dimensions."""
+    places = np.zeros(1, np.int64)
+    for size, stride in zip(view.shape[dims], view.strides[dims], strict=True):
+        places = np.add.outer(places, np.arange(size) * stride).ravel()
+    return places
