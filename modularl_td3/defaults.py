@@ -1,5 +1,7 @@
 """The defaults of an update, which learners and recipes share. Importing this needs no PyTorch."""
 
+from dataclasses import dataclass
+
 
 class Usual(int):
     """A count that is only a default, and so gives way to one that is declared or given."""
@@ -11,3 +13,15 @@ EPSILON = 1e-8
 TAU = 0.005
 POLICY_DELAY = Usual(2)
 BATCH_SIZE = 256
+
+
+@dataclass(frozen=True)
+class LinearDecay:
+    """A learning rate that loses the share `drop` over so many updates. It has no side effects."""
+
+    first: float
+    drop: float
+    updates: int
+
+    def __call__(self, count: int) -> float:
+        return self.first * (1 - self.drop * min(count / self.updates, 1))

@@ -22,7 +22,7 @@ MOST_VARIANTS, CALLS_FOR_ANOTHER = 16, 1000
 # The calls between audits grow by this factor, until audits take this share of the time.
 AUDIT_GROWTH, AUDIT_SHARE = 32, 1 / 300
 # Among disturbed calls, the guard is checked on each of the first, and then at a prime interval.
-PROBATION, CHECK_EVERY = 256, 31
+PROBATION, CHECK_EVERY = 256, 61
 
 _python_runs = 0  # of all steps. Each may have changed what another one reads.
 
@@ -78,12 +78,13 @@ class Captured:
             return self.step(*arguments)
         with stepping:
             self._calls += 1
-            if (repeats := self._repeats) and (variant := repeats.variant):
-                if variant.calls < repeats.until and repeats.python_runs == _python_runs:
-                    variant.calls, repeats.unchecked = variant.calls + 1, arguments
-                    return variant.program.repeat(arguments)
-                self._verify(repeats)
-            variant = self._find(arguments)
+            repeats = self._repeats
+            variant = repeats.variant if repeats and repeats.python_runs == _python_runs else None
+            if repeats and variant and variant.calls < repeats.until:
+                variant.calls, repeats.unchecked = variant.calls + 1, arguments
+                return variant.program.repeat(arguments)
+            has_held = repeats is not None and self._verify(repeats)
+            variant = self.variants[0] if has_held else self._find(arguments)
             if self.enabled and (variant is None or variant.calls == variant.next_audit):
                 with alone():
                     variant = self._find(arguments)  # another thread may have been here first
@@ -135,20 +136,23 @@ class Captured:
                 return variant
         return None
 
-    def _verify(self, repeats: "_Repeats") -> None:
+    def _verify(self, repeats: "_Repeats") -> bool:
+        """Return whether it has checked the latest variant's guard, and found that it holds."""
         variant, unchecked = repeats.variant, repeats.unchecked
         repeats.variant = repeats.unchecked = None
         # After another step's Python, a change is that step's, and no call has run since.
         if variant is None or repeats.undisturbed or repeats.python_runs != _python_runs:
-            return
-        if not variant.guard.holds():
-            self._is_volatile = True
-            if unchecked is not None:
-                with alone():
-                    attempt = Attempt(self.step, unchecked, watched=True)
-                    attempt.undo()
-                if attempt.failure or attempt.effects or attempt.description != variant.description:
-                    raise RunError(faults.changed_unseen(self.name, variant.guard.changes()))
+            return False
+        if variant.guard.holds():
+            return variant in self.variants[:1] and unchecked is not None
+        self._is_volatile = True
+        if unchecked is not None:
+            with alone():
+                attempt = Attempt(self.step, unchecked, watched=True)
+                attempt.undo()
+            if attempt.failure or attempt.effects or attempt.description != variant.description:
+                raise RunError(faults.changed_unseen(self.name, variant.guard.changes()))
+        return False
 
     def _trace(self, arguments: Values, audited: Variant | None) -> Any:
         """Run the step's Python: for a new variant, or to audit one."""

@@ -10,7 +10,7 @@ from modularl_td3.modules.images import ImageEncoder
 from modularl_td3.recipes.base import Recipe
 
 # Multiply-adds in a forward pass. A second thread pays sooner, as it can take a critic of its own.
-WORK_FOR_TWO, WORK_PER_THREAD = 1_000_000, 4_000_000
+WORK_FOR_TWO, WORK_PER_THREAD = 400_000, 4_000_000
 
 
 def useful_threads(recipe: Recipe, architecture: Architecture) -> int:

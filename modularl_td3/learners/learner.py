@@ -25,9 +25,8 @@ from modularl_td3.objectives.phase import LearningRate, Phase
 from modularl_td3.objectives.soft_update import SoftUpdate, target_names
 from modularl_td3.objectives.support.functional import layers_of
 from modularl_td3.objectives.support.params import share_when_copied
-from modularl_td3.replay.feeder import Feeder, plain_rows
+from modularl_td3.replay.feeder import Feeder, is_rowwise, plain_rows
 from modularl_td3.replay.layout import Layout
-from modularl_td3.replay.ring import RingBuffer
 from modularl_td3.storage import versions
 
 
@@ -134,9 +133,7 @@ class Learner:
         if checks.count("num_updates", num_updates, least=0):
             prioritised = isinstance(replay_buffer.sampler, PrioritizedSampler)
             is_plain = bool(plain_rows(replay_buffer))
-            # A ring's transforms run between the updates, but its batches keep one shape.
-            is_even = is_plain or type(replay_buffer) is RingBuffer
-            with self._learning(repeating=is_even, undisturbed=is_plain):
+            with self._learning(repeating=is_plain or is_rowwise(replay_buffer)):
                 self._feeder.run(
                     replay_buffer,
                     self._update_with_priorities if prioritised else self._update,
@@ -246,17 +243,18 @@ class Learner:
         return {name: one.descent for name, one in self._stages.items() if one.descent is not None}
 
     @contextmanager
-    def _learning(self, *, repeating: bool, undisturbed: bool = False) -> Iterator[None]:
-        """Surround a run of updates. If `undisturbed`, only rates are worked out between them."""
+    def _learning(self, *, repeating: bool) -> Iterator[None]:
+        """Surround a run of updates. With `repeating`, only rates are worked out between them."""
         self._borrowed.check()
         self._untrained.before_updates()
         self._device = next(chain(self._modules.parameters(), self._modules.buffers())).device
-        quiet = not any(callable(one.lr_schedule) for one in self._descents().values())
+        rates = [one.lr_schedule for one in self._descents().values() if callable(one.lr_schedule)]
+        quiet = all(type(rate) is defaults.LinearDecay for rate in rates)
         with ExitStack() as stack:
             for stage in self._stages.values() if repeating else ():
                 # A scheduler may change more than a rate, and a user's optimiser holds the rate.
-                if stage.phase.scheduler is None and (quiet or stage.phase.optimizer is None):
-                    stack.enter_context(stage.step.repeating(undisturbed=quiet and undisturbed))
+                if stage.phase.scheduler is None and (not rates or stage.phase.optimizer is None):
+                    stack.enter_context(stage.step.repeating(undisturbed=quiet))
             yield
         self._untrained.after_updates()
 

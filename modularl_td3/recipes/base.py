@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+from modularl_td3.defaults import LinearDecay
 from modularl_td3.errors import InputError
 from modularl_td3.settings.declaration import Settings, setting
 from modularl_td3.settings.network import NetworkSettings
@@ -99,7 +100,7 @@ class Recipe(Settings, OptimizerSettings, NetworkSettings, RunSettings, section=
         """Return `first`, by default `lr`, with the decay that the settings ask for."""
         rate = self.lr if first is None else first
         updates, drop = self.lr_decay_updates, 1 - self.lr_floor
-        return (lambda count: rate * (1 - drop * min(count / updates, 1))) if updates else rate
+        return LinearDecay(rate, drop, updates) if updates else rate
 
     def derived(self, num_envs: int) -> dict[str, Any]:
         """Return values for the settings that are left None, once the number of envs is known."""

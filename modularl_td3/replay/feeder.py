@@ -43,6 +43,7 @@ PLAIN_BUFFERS = (ReplayBuffer, TensorDictReplayBuffer, RingBuffer, RecentMemory,
 PLAIN_STORAGES = (TensorStorage, LazyTensorStorage)
 PLAIN_SAMPLERS = (RandomSampler, PrioritizedSampler)
 BULK_BYTES = 2**20  # of batches gathered at once; more would leave the CPU's cache before use
+BULK_IMAGE_BYTES = 2**22
 
 
 class Feeder:
@@ -82,6 +83,9 @@ class Feeder:
         if isinstance(buffer, RingBuffer) and buffer.length:  # batch_size counts steps
             batch_size = max(1, batch_size // buffer.length)
         rows = plain_rows(buffer)
+        if is_rowwise(buffer):
+            _in_bulk(buffer, update, batch_size, times)
+            return
         if not rows:
             for _ in range(times):
                 _through_the_buffer(buffer, update, batch_size, weight_key, part_slices)
@@ -141,6 +145,23 @@ def plain_rows(buffer: ReplayBuffer) -> Columns:
         and not alters_samples(buffer)
     )
     return flat(stored_rows(buffer.storage)) if is_plain else {}
+
+
+def is_rowwise(buffer: ReplayBuffer) -> bool:
+    """Whether several batches can be drawn and transformed as one."""
+    is_uniform = type(buffer.sampler) is RandomSampler
+    return type(buffer) is RingBuffer and buffer.is_rowwise and is_uniform
+
+
+def _in_bulk(buffer: ReplayBuffer, update: Update, size: int, times: int) -> None:
+    at_once = 1  # until the size of a batch is known
+    while times:
+        bulk = buffer.sample(size * (count := min(at_once, times)))
+        columns, layout = flat(bulk), Layout.of(bulk)
+        layout = layout._replace(batch_size=(size, *layout.batch_size[1:]))
+        for batch in zip(*(column.split(size) for column in columns.values()), strict=True):
+            update(dict(zip(columns, batch, strict=True)), layout)
+        times, at_once = times - count, max(1, BULK_IMAGE_BYTES * count // bulk.bytes())
 
 
 def _uniformly(

@@ -193,9 +193,9 @@ class Replay:
         frames = Frames(cameras.cameras, whole, steps, device)
         for buffer in buffers:
             if buffer is not self.success:
-                buffer.append_transform(frames.restore)
+                buffer.append_rowwise(frames.restore)
             if cameras.augment:
-                buffer.append_transform(cameras.augment)
+                buffer.append_rowwise(cameras.augment)
         return frames
 
 

@@ -1,7 +1,7 @@
 """A replay buffer that is cheap to write to, and cheap to save when half empty."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +61,16 @@ class RingBuffer(TensorDictReplayBuffer):
         }
         self._columns: Columns = {}
         self._groups: Groups = ()
+        self._rowwise = 0
+
+    def append_rowwise(self, transform: Callable[[TensorDictBase], TensorDictBase]) -> None:
+        """Append a transform that treats each row alone, so that batches can be drawn together."""
+        self.append_transform(transform)
+        self._rowwise += 1
+
+    @property
+    def is_rowwise(self) -> bool:
+        return 0 < self._rowwise == len(self.transform)
 
     def _allocate(self, example: Columns) -> None:
         """Reserve rows like `example`. The system backs their pages only once they are written."""

@@ -1,5 +1,6 @@
 """Sums up returns and losses on the device, and remembers what first stopped being finite."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -140,13 +141,15 @@ class Monitor:
     def _sum_returns(self, batch: Columns) -> None:
         num_envs, length = batch[DONE].shape[:2]
         time = torch.arange(1, length + 1, device=self._ended.device)
-        steps = self._step - num_envs * (length - time)
-        finite = [
-            batch[key].isfinite().reshape(num_envs, length, -1).all(dim=(0, 2))
-            for key, *_ in self._sources
-        ]
-        first = torch.where(torch.stack(finite), NEVER, steps).amin(1)
-        self._faults.clamp_(max=first)
+        sources = [batch[key] for key, *_ in self._sources]
+        # Eager code on a CPU can first ask whether there is a fault at all.
+        may_ask = not (self._add_batch.enabled or devices.is_accelerator(self._ended.device))
+        if not may_ask or not math.isfinite(sum(one.sum().item() for one in sources)):
+            steps = self._step - num_envs * (length - time)
+            finite = [
+                one.isfinite().reshape(num_envs, length, -1).all(dim=(0, 2)) for one in sources
+            ]
+            self._faults.clamp_(max=torch.where(torch.stack(finite), NEVER, steps).amin(1))
 
         reward, done = (batch[key].reshape(num_envs, length) for key in (REWARD, DONE))
         totals = reward.cumsum(1, dtype=torch.float64) + self._unfinished[:, None]

@@ -191,9 +191,9 @@ def test_a_loaded_actor_acts_the_same_after_the_next_copy():
     assert torch.equal(loss.actor_network(batch.copy())["action"], other(batch.copy())["action"])
 
 
-def test_assigning_to_tau_is_warned_of():
+def test_assigning_to_tau_is_refused():
     learner = td3.Learner(build()[0], compile=False)
-    with pytest.warns(UserWarning, match="tau has no effect"):
+    with pytest.raises(td3.InputError, match="tau has no effect"):
         learner.tau = 0.1
 
 
@@ -215,7 +215,7 @@ def test_policy_and_critics_share_a_cameras_encoder_and_the_embedding_has_its_ow
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"tau": 0.01}, "target_every, not tau"),
+        ({"tau": 0.01}, "tau has no effect .* target_every"),
         ({"layer_norm": True}, "no layer_norm"),
         ({"average_updates": 10}, "set judged_episodes to 0"),
         ({"actor": td3.make_actor}, "starts with the state encoder"),

@@ -12,13 +12,17 @@ LARGE = 2**20  # bytes: so much memory is worth a wait
 class Block(NamedTuple):
     offset: int
     size: int
-    users: int  # a bit for each step
+    users: int = 0  # a bit for each step
+    lane: float | None = None
 
 
-def place(uses: list[list[Buffer]], ancestors: list[int]) -> tuple[dict[Buffer, int], int]:
+def place(
+    uses: list[list[Buffer]], ancestors: list[int], lanes: list[float | None]
+) -> tuple[dict[Buffer, int], int]:
     """Take the buffers that each step uses. Return their offsets and the size of the whole.
 
-    A step reuses only the memory of its `ancestors`, as other steps may run at the same time.
+    A step reuses only the memory of its `ancestors`, as other steps may run at the same time,
+    and only that of its own lane, which is in its own core's cache.
     """
     users: dict[Buffer, int] = defaultdict(int)
     for position, used in enumerate(uses):
@@ -35,12 +39,13 @@ def place(uses: list[list[Buffer]], ancestors: list[int]) -> tuple[dict[Buffer, 
                 block
                 for block in reversed(free)
                 if size <= block.size <= 4 * size
-                if size >= LARGE or not block.users & ~ancestors[position]
+                if size >= LARGE
+                or (block.lane == lanes[position] and not block.users & ~ancestors[position])
             )
             if block := min(fitting, key=lambda block: block.size, default=None):
                 free.remove(block)
             else:
-                block, end = Block(end, size, 0), end + size
+                block, end = Block(end, size, lane=lanes[position]), end + size
             blocks[buffer] = block._replace(users=users[buffer])
         free += [blocks[buffer] for buffer in own if users[buffer] >> position == 1]
     return {buffer: block.offset for buffer, block in blocks.items()}, end

@@ -16,7 +16,14 @@ from modularl_td3.capture.cpu.arena import place
 from modularl_td3.capture.cpu.kernels import Kernel
 from modularl_td3.capture.cpu.libraries import Functions
 from modularl_td3.capture.cpu.lowering import Lowered, map_leaves
-from modularl_td3.capture.cpu.schedule import Part, Size, predecessors, schedule
+from modularl_td3.capture.cpu.schedule import (
+    Part,
+    Size,
+    lanes,
+    predecessors,
+    schedule,
+    writes_state,
+)
 from modularl_td3.capture.cpu.steps import Call, Loop, Product, Step, View, buffers
 from modularl_td3.capture.trace import as_traced
 from modularl_td3.internals import pytorch
@@ -43,9 +50,13 @@ class Executor:
             buffers(kernels[step].addresses if step in kernels else step.reads() + step.writes())
             for step in lowered.steps
         ]
-        ancestors = [bits << 1 | 1 for _, bits in predecessors(lowered.steps)]
+        order = list(predecessors(lowered.steps))
+        found = lanes(lowered.steps, [direct for direct, _ in order])
+        self._lanes = dict(zip(lowered.steps, found, strict=True))
         self._offsets, size = place(
-            [buffers(lowered.arguments), *uses, buffers(lowered.results)], [0, *ancestors, 0]
+            [buffers(lowered.arguments), *uses, buffers(lowered.results)],
+            [0, *(bits << 1 | 1 for _, bits in order), 0],
+            [None, *found, None],
         )
         outside = {buffer for used in uses for buffer in used}
         self._sizes = {b.storage: b.nbytes for b in outside if b.storage is not None}
@@ -127,7 +138,7 @@ class Executor:
     def _loop(self, loop: Any) -> Work:
         kernel = self._kernels[loop]
         addresses = np.array([self._address(view) for view in kernel.addresses], np.int64)
-        size = Size(kernel.tasks, kernel.grain, kernel.work)
+        size = Size(kernel.tasks, kernel.grain, kernel.work, self._lanes[loop], writes_state(loop))
         return Work(self._functions.kernels[kernel.body], addresses, size)
 
     def _product(self, product: Product) -> Work:
@@ -143,7 +154,7 @@ class Executor:
         numbers += [rows, columns, inner, product.relu]
         numbers += [table.ctypes.data for table in tables] or [0, 0]
         tasks = count * math.ceil(rows / TASK_ROWS) * math.ceil(columns / TASK_COLUMNS)
-        size = Size(tasks, 1, count * rows * max(columns, 16) * (inner + 8))
+        size = Size(tasks, 1, count * rows * max(columns, 16) * (inner + 8), self._lanes[product])
         return Work(self._functions.multiply, np.array(numbers, np.int64), size, tables)
 
     def _locate(self, view: View) -> tuple[torch.UntypedStorage, int]:

@@ -12,8 +12,9 @@ from modularl_td3.capture.cpu.layouts import byte_range
 from modularl_td3.capture.cpu.steps import Buffer, Step
 
 # Work is counted in operations on one element, of which a core does about 50 in a nanosecond.
-LEAST_TO_DIVIDE, ALWAYS_DIVIDED = 1 << 18, 1 << 23
-HANDOVER = 1 << 17  # the delay when a step needs what another thread has written
+LEAST_TO_DIVIDE, ALWAYS_DIVIDED = 1 << 19, 1 << 23
+LEAST_STATE_TO_DIVIDE = 1 << 15  # so that each core updates the weights that it reads
+HANDOVER = 1 << 19  # the longest delay when a step needs what another thread has written
 CANDIDATES = 24  # of the steps that are ready, which bounds the time of the search
 
 
@@ -21,6 +22,8 @@ class Size(NamedTuple):
     tasks: int
     grain: int  # threads divide the tasks at multiples of this
     work: int
+    lane: float | None = None  # see `lanes`
+    writes_state: bool = False
 
 
 class Part(NamedTuple):
@@ -29,6 +32,10 @@ class Part(NamedTuple):
     end: int
     thread: int = 0
     waits: tuple[int, ...] = ()  # for the parts at these places
+
+
+def writes_state(step: Step) -> bool:
+    return any(view.buffer and view.buffer.storage is not None for view in step.writes())
 
 
 def predecessors(
@@ -47,7 +54,7 @@ def predecessors(
             for other, theirs, wrote in earlier[place]
             if (writes or wrote) and own.start < theirs.stop and theirs.start < own.stop
         }
-        if any(view.buffer and view.buffer.storage is not None for view in step.writes()):
+        if writes_state(step):
             needed |= checks
         direct, bits = [], 0
         for other in sorted(needed, reverse=True):
@@ -59,6 +66,24 @@ def predecessors(
         for place, span, writes in spans:
             earlier[place].append((position, span, writes))
         yield direct, bits
+
+
+def lanes(steps: list[Step], waits: list[list[int]]) -> list[float | None]:
+    """Return where in a stack of weights each step works, from 0 to 1, if it is on one member.
+
+    A member then stays with the thread that gets its part of a divided step on the whole stack.
+    """
+    found: list[float | None] = []
+    for step, others in zip(steps, waits, strict=True):
+        own = {
+            span.start / view.buffer.nbytes
+            for view in step.reads()
+            if view.buffer and view.buffer.storage is not None and view.distinct > 1
+            if 2 * len(span := byte_range(view)) <= view.buffer.nbytes
+        }
+        own = own or {lane for other in others if (lane := found[other]) is not None}
+        found.append(own.pop() if len(own) == 1 else None)
+    return found
 
 
 def schedule(sizes: list[Size], waits: list[list[int]], threads: int) -> list[Part]:
@@ -80,19 +105,22 @@ def schedule(sizes: list[Size], waits: list[list[int]], threads: int) -> list[Pa
     def start(step: int, thread: int) -> int:
         needed = [place for other in waits[step] for place in places[other]]
         handover = min(HANDOVER, sizes[step].work) * any(parts[n].thread != thread for n in needed)
-        return max([free[thread], *(ends[n] for n in needed)]) + handover
+        lane, work = sizes[step].lane, sizes[step].work
+        detour = 0 if lane is None or int(lane * threads) == thread else work
+        return max([free[thread], *(ends[n] for n in needed)]) + handover + detour
 
     while ready:
         candidates = sorted(ready, key=lambda step: -ahead[step])[:CANDIDATES]
         starts = {(step, t): start(step, t) for step in candidates for t in range(threads)}
         step, first = min(starts, key=starts.__getitem__)
         ready.remove(step)
-        tasks, grain, work = sizes[step]
+        tasks, grain, work, lane, writes_state = sizes[step]
+        is_shared = writes_state and lane is None and work >= LEAST_STATE_TO_DIVIDE
         halfway, team = starts[step, first] + work // 2, [first]
-        for thread in set(range(threads)) - {first} if work >= LEAST_TO_DIVIDE else ():
+        for thread in set(range(threads)) - {first} if work >= LEAST_TO_DIVIDE or is_shared else ():
             rivals = (starts[other, thread] for other in candidates if other != step)
             is_idle = starts[step, thread] < halfway <= min(rivals, default=halfway)
-            team += [thread] * (is_idle or work >= ALWAYS_DIVIDED)
+            team += [thread] * (is_idle or is_shared or work >= ALWAYS_DIVIDED)
         grains = -(-tasks // grain)
         team = sorted(team[:grains])
         needed = tuple(place for other in waits[step] for place in places[other])

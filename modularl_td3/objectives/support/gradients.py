@@ -33,6 +33,7 @@ class SharedGradient:
         if earlier := shared_gradient(stack):
             earlier.share()
         self.stack, self.rows = stack, rows
+        self.is_growing = False  # whether the tensor whose hooks are running got a gradient
         self._whole: Tensor | None = None
         self._parts: list[Tensor | None] = [None] * len(rows)
         for tensor in stack, *rows:
@@ -48,8 +49,10 @@ class SharedGradient:
 
     def __call__(self, gradient: Tensor | None) -> None:
         """Runs before a gradient is added, so that it is not added to one that was cleared."""
-        if gradient is not None and not _thread.asks_for_both:
-            self.share()
+        if not _thread.asks_for_both:
+            self.is_growing = gradient is not None
+            if self.is_growing:
+                self.share()
 
     def share(self, *, stack_grew: bool = False) -> None:
         """Pass on a `.grad` that was cleared or replaced. If both were, the stack's counts."""
@@ -67,8 +70,8 @@ class SharedGradient:
 
 
 def _after(reference: Callable[[], Any], tensor: Tensor) -> None:
-    link = reference()
-    link.share(stack_grew=tensor is link.stack and tensor.grad is not None)
+    if (link := reference()).is_growing:
+        link.share(stack_grew=tensor is link.stack and tensor.grad is not None)
 
 
 def _is_ours(hook: Any) -> bool:

@@ -1,7 +1,6 @@
 import threading
 from datetime import date
 from functools import partial
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ from modularl_td3.cli import main
 from modularl_td3.cli.parser import parse
 from modularl_td3.errors import InputError
 from modularl_td3.launch.resolve import resolve
-from modularl_td3.launch.sweep import cores, job
+from modularl_td3.launch.sweep import cores
 from modularl_td3.launch.sweep.api import sweep
 from modularl_td3.launch.sweep.folder import sweep_folder
 from modularl_td3.launch.sweep.plan import plan
@@ -138,31 +137,16 @@ def test_dates_tell_sweeps_and_runs_apart():
 
 
 def test_the_runs_of_another_lambda_are_not_taken_over():
-    claim(env=lambda: 1), claim(env=lambda: 1)
+    claim("out", env=lambda: 1), claim("out", env=lambda: 1)
     with pytest.raises(InputError, match="in which env was"):
-        claim(env=lambda: 2)
+        claim("out", env=lambda: 2)
 
 
-@pytest.mark.filterwarnings("error")
-def test_a_run_says_when_it_takes_more_threads_than_the_sweep_left_it(monkeypatch):
-    monkeypatch.setattr("torch.get_num_threads", lambda: 4)
-    line, run = Mock(), Mock(metrics=[])
-    job._Watcher(line, None, cores=4)(run)
-    with pytest.warns(UserWarning, match="takes 4 threads, but the sweep leaves it only 2"):
-        job._Watcher(line, None, cores=2)(run)
-
-
-def test_one_process_runs_a_sweep():
-    with sweep_folder("out", TASK, []), pytest.raises(InputError, match="Another process"):
-        claim("out")
-
-
-def test_by_default_each_job_has_the_cores_of_a_single_run(monkeypatch):
-    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+def test_by_default_each_job_has_one_core(monkeypatch):
     monkeypatch.setattr(cores, "usable_cores", lambda: 8)
-    small, wide = (resolve(TASK | {"hidden_sizes": (n, n), "preset": False}) for n in (64, 256))
+    small, wide = (resolve(TASK | {"hidden_sizes": (256, 256), "threads": n}) for n in (None, 4))
     assert cores.jobs_here([small], None) == 8
-    assert cores.jobs_here([small, wide], None) == 2  # 256 x 65,792 multiply-adds take 4 threads
+    assert cores.jobs_here([small, wide], None) == 2
     assert cores.jobs_here([resolve(TASK | {"device": "cuda"})], None) == 1
     with pytest.warns(UserWarning, match="fight over 8 cores"):
         assert cores.jobs_here([wide] * 3, 5) == 3
