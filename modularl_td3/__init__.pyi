@@ -24,6 +24,7 @@ from modularl_td3.modules.ends import ObservationInput as ObservationInput
 from modularl_td3.modules.exploration import EpisodeNoise as EpisodeNoise
 from modularl_td3.modules.exploration import EpsilonGreedy as EpsilonGreedy
 from modularl_td3.modules.exploration import GaussianNoise as GaussianNoise
+from modularl_td3.modules.exploration import HeldNoise as HeldNoise
 from modularl_td3.modules.exploration import OUNoise as OUNoise
 from modularl_td3.modules.gaussian import make_gaussian_actor as make_gaussian_actor
 from modularl_td3.modules.history import HistoryWindow as HistoryWindow
@@ -33,10 +34,12 @@ from modularl_td3.modules.networks import make_categorical_actor as make_categor
 from modularl_td3.modules.networks import make_critic as make_critic
 from modularl_td3.modules.networks import make_q_network as make_q_network
 from modularl_td3.modules.networks import make_value_network as make_value_network
+from modularl_td3.modules.networks import normalize_weights as normalize_weights
 from modularl_td3.modules.shifts import RandomShift as RandomShift
 from modularl_td3.modules.td7 import make_td7_actor as make_td7_actor
 from modularl_td3.modules.td7 import make_td7_critic as make_td7_critic
 from modularl_td3.modules.td7 import make_td7_encoder as make_td7_encoder
+from modularl_td3.objectives.adaptive_support import AdaptiveSupport as AdaptiveSupport
 from modularl_td3.objectives.categorical import CategoricalTD3Loss as CategoricalTD3Loss
 from modularl_td3.objectives.modern import ModernTD3Loss as ModernTD3Loss
 from modularl_td3.objectives.noise import TargetNoise as TargetNoise
@@ -58,6 +61,7 @@ from modularl_td3.recipes.ppo import PPORecipe as PPORecipe
 from modularl_td3.recipes.rebrac import ReBRACRecipe as ReBRACRecipe
 from modularl_td3.recipes.td3 import TD3Recipe as TD3Recipe
 from modularl_td3.recipes.td3_bc import TD3BCRecipe as TD3BCRecipe
+from modularl_td3.recipes.td3_cross import TD3CrossRecipe as TD3CrossRecipe
 from modularl_td3.recipes.td3_modern import TD3ModernRecipe as TD3ModernRecipe
 from modularl_td3.recipes.td7 import TD7Recipe as TD7Recipe
 from modularl_td3.replay.hindsight import Hindsight as Hindsight

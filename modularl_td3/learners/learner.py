@@ -20,7 +20,7 @@ from modularl_td3.learners.descent import Descent
 from modularl_td3.learners.options import PerPhase, by_phase, phases_of, with_options
 from modularl_td3.learners.stage import PRIORITY, Stage, loss_key
 from modularl_td3.learners.weight_checks import BorrowedNetworks, UntrainedWeights
-from modularl_td3.modules.normalizer import keep_version_1_formula
+from modularl_td3.modules.normalizer import keep_stored_formula
 from modularl_td3.objectives.phase import LearningRate, Phase
 from modularl_td3.objectives.soft_update import SoftUpdate, target_names
 from modularl_td3.objectives.support.functional import layers_of
@@ -168,7 +168,7 @@ class Learner:
         )
         saved = state["modules"]
         own = {key: value for key, value in saved.items() if key.startswith("loss.")}
-        keep_version_1_formula(self.loss, own, "loss.")
+        keep_stored_formula(self.loss, own, "loss.")
         # Through its own method, where TorchRL's losses first create what they make late.
         self.loss.load_state_dict({key.removeprefix("loss."): value for key, value in own.items()})
         optimizers = nn.ModuleDict(self._descents())

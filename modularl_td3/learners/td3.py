@@ -1,5 +1,6 @@
 """The update of TD3: the critics every time, the actor and the targets after a delay."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from modularl_td3 import checks, defaults
 from modularl_td3.errors import InputError
 from modularl_td3.learners.learner import Learner
 from modularl_td3.learners.options import phases_of, with_options
-from modularl_td3.objectives.phase import LearningRate
+from modularl_td3.objectives.phase import LearningRate, Phase
 from modularl_td3.objectives.td3 import TD3Loss
 
 
@@ -34,6 +35,7 @@ class TD3Learner(Learner):
     The rates, `tau`, `policy_delay`, `batch_size` and the gradient limits may be assigned to.
 
     Args:
+        phases: in place of `loss.phases()`. They include "critic" and "actor".
         lr: the learning rate, by default 3e-4, or a function of the count of critic updates.
         actor_lr, critic_lr: replace `lr` for one side.
         betas, eps: Adam's constants, by default PyTorch's.
@@ -71,6 +73,7 @@ class TD3Learner(Learner):
         self,
         loss: TD3Loss,
         *,
+        phases: Iterable[Phase] | None = None,
         lr: LearningRate | None = None,
         actor_lr: LearningRate | None = None,
         critic_lr: LearningRate | None = None,
@@ -95,7 +98,7 @@ class TD3Learner(Learner):
             )
         if loss.reduction == "none":
             raise InputError("The loss has reduction='none', but a learner needs 'mean' or 'sum'.")
-        phases = phases_of(loss, None)
+        phases = phases_of(loss, phases)
         if missing := {"actor", "critic"} - {phase.name for phase in phases}:
             raise InputError(f"The loss has no phase named {missing.pop()!r}. Use Learner for it.")
 

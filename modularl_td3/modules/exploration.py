@@ -189,6 +189,53 @@ class OUNoise(GaussianNoise):
         return noise
 
 
+class HeldNoise(GaussianNoise):
+    """Normal noise of which each environment keeps its last draw with probability `hold`.
+
+    A draw that lasts moves a heavy system further than fresh ones, which cancel out. An episode
+    starts with a new one. σ is scaled and decays as in `GaussianNoise`.
+
+    >>> from tensordict import TensorDict
+    >>> from torchrl.data import Bounded
+    >>> noise = HeldNoise(Bounded(-1, 1, (1,)), hold=1)
+    >>> first, second = (noise(TensorDict(action=[0.0], is_init=[new])) for new in (True, False))
+    >>> torch.equal(first["action"], second["action"])
+    True
+    """
+
+    hold: Tensor
+
+    def __init__(
+        self,
+        action_spec: TensorSpec,
+        *,
+        hold: float = 0.5,
+        sigma: float = 0.2,
+        final_sigma: float | None = None,
+        decay_steps: int | None = None,
+        action_key: NestedKey = "action",
+    ) -> None:
+        super().__init__(
+            action_spec,
+            sigma=sigma,
+            final_sigma=final_sigma,
+            decay_steps=decay_steps,
+            action_key=action_key,
+        )
+        self.in_keys = [action_key, "is_init"]
+        self._keep("hold", checks.amount("hold", hold, most=1))
+        self.draws = self._env_state("held", hold, sigma)
+
+    def shape_noise(self, normal: Tensor, tensordict: TensorDictBase) -> Tensor:
+        is_init = episode_starts(tensordict, tensordict.shape, ndim=normal.ndim)
+        last = self.draws.read(tensordict, normal.shape, normal)
+        holds = torch.rand(is_init.shape, device=normal.device) < self.hold
+        # Zero marks an environment first met in the middle of an episode.
+        draws = torch.where(holds & ~is_init & (last != 0), last, normal)
+        self.draws.write(tensordict, draws)
+        return self.current_sigma * draws
+
+
 class EpisodeNoise(AdditiveNoise):
     """Normal noise whose σ each environment draws uniformly at the start of each episode.
 

@@ -64,6 +64,25 @@ def make_value_network(architecture: Architecture) -> TensorDictModule:
     return TensorDictModule(Network(architecture, 1), architecture.input_keys, ["state_value"])
 
 
+@torch.no_grad()
+def normalize_weights(*networks: nn.Module) -> None:
+    """Scale each hidden unit's incoming weights to norm 1, where a normalisation follows them.
+
+    Their norm does not change what such a layer computes, but it grows in training, which slows
+    learning down. Call this after each step of the optimiser. It covers the default networks.
+    """
+    mlps = [one for network in networks for one in network.modules() if isinstance(one, MLP)]
+    layers = [layer for mlp in mlps if mlp.norms is not None for layer in mlp.hidden]
+    if not layers:
+        raise InputError(
+            "Weights of unit norm need the default networks, with batch_norm or layer_norm. "
+            "Turn one of them on, or unit_norm off."
+        )
+    for weight in (one for layer in layers for one in layer.parameters()):
+        if weight.ndim == 2 and weight.requires_grad:
+            weight.mul_(weight.square().sum(-1, keepdim=True).add(1e-24).rsqrt())
+
+
 class Categorical(torch.distributions.Categorical):
     """PyTorch's sampling raises at a NaN, before the run can name where it came from."""
 

@@ -80,9 +80,7 @@ class ModernTD3Loss(TD3Loss):
         return next_q.mean(0).lerp(next_q.amin(0), self.pessimism)
 
     def actor_objective(self, q: Tensor, pair: TensorDictBase, batch: TensorDictBase) -> Tensor:
-        action = self.unit_action(pair).reshape(*q.shape[1:], -1)
-        flatness = -(1 + 1e-6 - action.square().clamp(max=1)).log().mean(-1)
-        return self.saturation_penalty * flatness - q.mean(0)
+        return self.saturation_penalty * saturation(self.unit_action(pair), q) - q.mean(0)
 
     @torch.no_grad()
     def _measure_rewards(self, batch: TensorDictBase) -> None:
@@ -98,3 +96,9 @@ class ModernTD3Loss(TD3Loss):
     ) -> tuple[Tensor, dict[str, Tensor]]:
         unit = self.value_unit
         return loss, about | {name: about[name] * unit for name in VALUES if name in about}
+
+
+def saturation(unit_action: Tensor, q: Tensor) -> Tensor:
+    """Return the mean of -log(1 - a²) for each row of the values `q`, [critics, batch]."""
+    action = unit_action.reshape(*q.shape[1:], -1)
+    return -(1 + 1e-6 - action.square().clamp(max=1)).log().mean(-1)

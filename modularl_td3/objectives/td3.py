@@ -16,7 +16,7 @@ from torchrl.objectives.utils import dispatch_value_estimator, distance_loss
 from modularl_td3 import checks
 from modularl_td3.errors import InputError
 from modularl_td3.internals import torchrl as internals
-from modularl_td3.modules.normalizer import keep_version_1_formula
+from modularl_td3.modules.normalizer import keep_stored_formula
 from modularl_td3.objectives.noise import TargetNoise
 from modularl_td3.objectives.phase import Phase
 from modularl_td3.objectives.soft_update import target_names
@@ -160,7 +160,7 @@ class TD3Loss(LossModule):
         self.target_noise = noise.to(device)
         self.make_value_estimator(**({} if gamma is None else {"gamma": gamma}))
         self.register_state_dict_pre_hook(TD3Loss.follow_networks)
-        self.register_load_state_dict_pre_hook(keep_version_1_formula)
+        self.register_load_state_dict_pre_hook(keep_stored_formula)
         self.register_load_state_dict_post_hook(TD3Loss._take_up_tensors)
         if compile:
             from modularl_td3.objectives.support.compiled import CompiledMethod  # a slow import

@@ -63,9 +63,9 @@ class ActorCriticRecipe(td3.OffPolicyRecipe, section="Actor and critics"):
     bf16: bool | None = td3.setting(False, "run the networks in bfloat16 during updates; CUDA only")
     exploration: str = td3.setting(
         "gaussian",
-        "the noise on collected actions: Gaussian, Ornstein-Uhlenbeck, or Gaussian with a scale "
-        "that each env draws for each episode",
-        choices=("gaussian", "ou", "per-env"),
+        "the noise on collected actions: Gaussian, Ornstein-Uhlenbeck, Gaussian draws that are "
+        "held for some steps, or Gaussian with a scale that each env draws for each episode",
+        choices=("gaussian", "ou", "held", "per-env"),
     )
     exploration_noise: float = td3.setting(
         0.1,
@@ -83,10 +83,16 @@ class ActorCriticRecipe(td3.OffPolicyRecipe, section="Actor and critics"):
         most=1,
         needs=("exploration", "ou"),
     )
+    noise_hold: float = td3.setting(
+        0.5,
+        "probability that held noise keeps its draw for the next step",
+        most=1,
+        needs=("exploration", "held"),
+    )
     noise_decay_steps: int = td3.setting(
         0,
         "steps over which the exploration noise falls linearly to noise_floor; 0 keeps it constant",
-        needs=("exploration", "gaussian", "ou"),
+        needs=("exploration", "gaussian", "ou", "held"),
     )
     noise_floor: float = td3.setting(
         0.1,
@@ -129,7 +135,11 @@ class ActorCriticRecipe(td3.OffPolicyRecipe, section="Actor and critics"):
         if td3.share_encoders(actor, *critics):
             arguments["shared_learns_from"] = "critics"
         loss = self.loss(actor, critics, action_spec=action_spec, **arguments)
-        return td3.TD3Learner(loss, **self.learner_arguments())
+        return td3.TD3Learner(loss, phases=self.phases(loss), **self.learner_arguments())
+
+    def phases(self, loss: td3.TD3Loss) -> list[td3.Phase]:
+        """Return the phases that the learner runs. By default they are those of the loss."""
+        return loss.phases()
 
     def make_critics(self, architecture: td3.Architecture) -> list[TensorDictModule]:
         """Return the critics that the loss is given."""
@@ -188,6 +198,8 @@ class ActorCriticRecipe(td3.OffPolicyRecipe, section="Actor and critics"):
             decay = {"final_sigma": sigma * self.noise_floor, "decay_steps": self.noise_decay_steps}
         if self.exploration == "ou":
             return td3.OUNoise(action_spec, theta=self.ou_theta, sigma=sigma, **decay)
+        if self.exploration == "held":
+            return td3.HeldNoise(action_spec, hold=self.noise_hold, sigma=sigma, **decay)
         return td3.GaussianNoise(action_spec, sigma=sigma, **decay)
 
     def make_keeper(self, actor: TensorDictModule) -> td3.PolicyKeeper:

@@ -13,6 +13,7 @@ RECIPES: dict[str, type[Recipe]] = {
     for name, home in [
         ("td3", "td3:TD3Recipe"),
         ("td3-modern", "td3_modern:TD3ModernRecipe"),
+        ("td3-cross", "td3_cross:TD3CrossRecipe"),
         ("td3-dense", "td3_dense:TD3DenseRecipe"),
         ("td3-memories", "td3_memories:TD3MemoriesRecipe"),
         ("td3-bc", "td3_bc:TD3BCRecipe"),

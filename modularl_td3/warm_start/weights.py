@@ -10,7 +10,7 @@ from modularl_td3.console import console
 from modularl_td3.errors import InputError
 from modularl_td3.modules.architecture import Architecture
 from modularl_td3.modules.entries import dotted
-from modularl_td3.modules.normalizer import keep_version_1_formula
+from modularl_td3.modules.normalizer import keep_stored_formula
 from modularl_td3.policies.loading import KINDS, decision
 from modularl_td3.settings.fingerprints import recorded
 from modularl_td3.settings.import_names import short_name
@@ -81,7 +81,7 @@ def load_critics(
     """Load all that the loss trains beside the actor, if it fits and reads the same entries."""
     learned_buffers = sorted(getattr(loss, "learned_buffers", ()))
     ours, theirs = loss.state_dict(), dict(earlier.critics)
-    keep_version_1_formula(loss, theirs)
+    keep_stored_formula(loss, theirs)
     in_actor = {tensor.data_ptr() for tensor in network.state_dict().values()}
     trained = {weight.data_ptr() for weight in loss.parameters()} - in_actor
     weights = [n for n, t in _tensors(ours).items() if t.data_ptr() in trained and _is_online(n)]
