@@ -3,7 +3,7 @@
 A member is listed where it is first public, and is public in subclasses too.
 """
 
-RETURNED = ("Run", "Policy")  # users get them, and never call their constructors
+RETURNED = ("Run", "Policy", "Estimate")  # users get them, and never call their constructors
 STATE = "state_dict load_state_dict"
 
 TOPICS: dict[str, dict[str, str]] = {
@@ -11,11 +11,17 @@ TOPICS: dict[str, dict[str, str]] = {
         "train": "",
         "resume": "",
         "sweep": "",
+        "report": "",
         "Run": "policy metrics evaluate score stop",
         "InputError": "",
         "RunError": "",
     },
-    "policies": {"load_policy": "", "policies.predicting.Policy": "predict reset"},
+    "policies": {
+        "load_policy": "",
+        "estimate_return": "",
+        "datasets.estimation.Estimate": "",
+        "policies.predicting.Policy": "predict reset",
+    },
     "losses": {
         "TD3Loss": "forward value_loss actor_loss set_keys make_value_estimator "
         "actor_parameters critic_parameters phases "

@@ -1,5 +1,6 @@
 # The public names. `__init__.py` reads this list too.
 from modularl_td3.collectors.device import DeviceCollector as DeviceCollector
+from modularl_td3.datasets.estimation import estimate_return as estimate_return
 from modularl_td3.datasets.loading import load_transitions as load_transitions
 from modularl_td3.envs.make import make_env as make_env
 from modularl_td3.envs.tensor_env import TensorEnv as TensorEnv
@@ -71,5 +72,6 @@ from modularl_td3.replay.prioritized import PrioritizedSampler as PrioritizedSam
 from modularl_td3.replay.ring import RecentMemory as RecentMemory
 from modularl_td3.replay.schedule import UpdateSchedule as UpdateSchedule
 from modularl_td3.replay.success import SuccessMemory as SuccessMemory
+from modularl_td3.reports.report import report as report
 from modularl_td3.settings.declaration import setting as setting
 from modularl_td3.training.run import Run as Run

@@ -5,6 +5,7 @@ from types import ModuleType
 
 ENV_FIX = "Fix the environment"
 LEARNING_FIX = "Learning has diverged: lower lr, or scale the rewards down"
+SAVED = "The environment failed, and the run is saved at step"  # a note on its exception
 
 
 class InputError(ValueError):

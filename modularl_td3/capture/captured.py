@@ -1,6 +1,7 @@
 """`Captured`: a function that compiles itself, and knows when its graph is out of date."""
 
 import math
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -65,15 +66,21 @@ class Captured:
     `torch.compiler.is_compiling()` true, and the steps of other threads wait.
     """
 
-    def __init__(self, step: Callable[..., Any], *, name: str, enabled: bool = True) -> None:
-        self.step, self.name, self.enabled = step, name, enabled
+    def __init__(
+        self, step: Callable[..., Any], *, name: str, enabled: bool = True, audits: bool = True
+    ) -> None:
+        """Without `audits`, only the second call is traced again, so no later one is slow."""
+        self.step, self.name, self.enabled, self.audits = step, name, enabled, audits
         self.variants: list[Variant] = []  # the latest to be used comes first
         self._calls = self._captures = 0
         self._effects: list[str] = []  # of the last capture
         self._repeats: _Repeats | None = None
+        self._pinned: Structured | None = None
         self._is_volatile = False  # whether other code has changed what it reads, in a block
 
     def __call__(self, *arguments: Value) -> Any:
+        if self._pinned is not None:
+            return self._pinned.run(arguments)
         if capturing():  # as a part of another step, whose graph takes this one in
             return self.step(*arguments)
         with stepping:
@@ -115,6 +122,14 @@ class Captured:
         finally:
             self._repeats = None
 
+    def pin(self) -> None:
+        """Run the latest graph from now on, with no guard, no audit and no wait for other threads.
+
+        Only for a step whose objects nothing else can reach.
+        """
+        if self.variants and self.variants[0].calls > 1:
+            self._pinned = self.variants[0].program
+
     def give_up(self, obstacle: str) -> None:
         """Run eagerly from now on. If the step itself says so, that includes the present call."""
         if self.enabled:
@@ -125,7 +140,7 @@ class Captured:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has other tensors, so it starts without graphs."""
-        return vars(Captured(self.step, name=self.name, enabled=self.enabled))
+        return vars(Captured(self.step, name=self.name, enabled=self.enabled, audits=self.audits))
 
     def _find(self, arguments: Values) -> Variant | None:
         wanted = signature(arguments) if self.variants else None
@@ -213,6 +228,7 @@ class Captured:
         period = (attempt.started - then) / (variant.calls - calls_then)
         affordable = (now - attempt.started) / AUDIT_SHARE / period if calls_then else math.inf
         gap = min(variant.calls * (AUDIT_GROWTH - 1), max(affordable, AUDIT_GROWTH))
+        gap = gap if self.audits else sys.maxsize
         variant.next_audit, variant.audited_at = variant.calls + int(gap), (now, variant.calls)
         return variant.program
 

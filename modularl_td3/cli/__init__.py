@@ -10,7 +10,7 @@ from rich.text import Text
 from modularl_td3.cli import commands
 from modularl_td3.cli.parser import parse
 from modularl_td3.console import alert
-from modularl_td3.errors import InputError, RunError
+from modularl_td3.errors import SAVED, InputError, RunError
 from modularl_td3.local_modules import from_the_working_folder
 
 
@@ -26,6 +26,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         except (InputError, RunError) as error:
             alert(f"Error: {error}")
             return 2 if isinstance(error, InputError) else 1
+        except OSError as error:  # a lost connection, whose traceback would only hide the cause
+            if not (notes := [n for n in getattr(error, "__notes__", ()) if n.startswith(SAVED)]):
+                raise
+            alert(f"Error: {type(error).__name__}: {error}\n{notes[0]}")
+            return 1
         except KeyboardInterrupt:
             return 130
     return 0

@@ -5,7 +5,7 @@ from typing import Any
 
 from modularl_td3.bench.cases import CONTENDERS, STAGES
 from modularl_td3.cli.flags import add_flag, add_settings
-from modularl_td3.cli.readers import ReadGrid, ReadNumbers, number
+from modularl_td3.cli.readers import ReadByEnv, ReadGrid, ReadNumbers, number
 from modularl_td3.recipes.off_policy import OffPolicyRecipe
 from modularl_td3.settings.declaration import settings_of
 
@@ -21,7 +21,7 @@ def train(parser: ArgumentParser, recipe: Any) -> None:
 
 
 def sweep(parser: ArgumentParser, recipe: Any) -> None:
-    parser.usage = "%(prog)s ENV --seeds N ... [--grid NAME=A,B ...] [--SETTING VALUE ...]"
+    parser.usage = "%(prog)s ENV ... --seeds N ... [--grid NAME=A,B ...] [--SETTING VALUE ...]"
     add = parser.add_argument
     add("--seeds", required=True, help="the seeds to train each combination with", **COUNTS)
     add(
@@ -40,7 +40,7 @@ def sweep(parser: ArgumentParser, recipe: Any) -> None:
         "[one under runs/]",
     )
     on_ray = "train each run as a Ray task: a cluster's HOST:PORT, or local to start one"
-    add_settings(parser, recipe, {"seed": SUPPRESS, "ray_address": on_ray})
+    add_settings(parser, recipe, {"seed": SUPPRESS, "ray_address": on_ray}, envs="*")
 
 
 def resume(parser: ArgumentParser) -> None:
@@ -82,12 +82,16 @@ def evaluate(parser: ArgumentParser) -> None:
     )
     add("--json", dest="as_json", action="store_true", help="print the returns as JSON")
     add("--video", metavar="FILE", help="record the first episode to a .mp4 or .gif file")
+    add("--dataset", metavar="LOG", help="estimate the return from this log, with no environment")
+    add_flag(parser, SETTINGS["dataset_columns"], "the log's columns, as for train [the run's]")
+    add_flag(parser, SETTINGS["dataset_options"], "further arguments for reading it [the run's]")
+    add("--gamma", type=number, metavar="X", help="the discount of that estimate [the run's]")
 
 
 def export(parser: ArgumentParser) -> None:
     _policy(parser)
     parser.add_argument(
-        "file", metavar="FILE", help="the file to write: .pt2 for torch.export, or .onnx"
+        "file", metavar="FILE", help="the file to write: .pt2 for torch.export, .onnx, or .h for C"
     )
 
 
@@ -102,6 +106,14 @@ def report(parser: ArgumentParser) -> None:
     add("--last", help="score a run by the mean of its last N values [1]", **COUNT)
     add("--baseline", metavar="NAME", help="the table's row to compare the others with [the first]")
     add("--ignore", nargs="+", metavar="NAME", help="pool runs that differ in these settings")
+    add(
+        "--reference",
+        nargs="+",
+        action=ReadByEnv,
+        metavar="ENV=SCORE",
+        help="for each task, the score that is normalised to 1, or ENV=POOR,GOOD for 0 and 1 "
+        "[its worst and its best seed]",
+    )
     add("--x", choices=("steps", "seconds"), help="the plot's x axis [steps]")
 
 

@@ -1,7 +1,8 @@
 """What each command does. Each imports what it needs, so that `--help` stays quick."""
 
 import json
-from dataclasses import fields
+from collections.abc import Callable
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,13 @@ from modularl_td3.launch.resolve import resolve
 from modularl_td3.launch.stored import saved_actor
 from modularl_td3.paths import shown, user_path
 from modularl_td3.recipes.off_policy import OffPolicyRecipe
+from modularl_td3.settings.data import DataSettings
 from modularl_td3.settings.declaration import settings_of
 from modularl_td3.settings.run import RunSettings
 from modularl_td3.storage.folder import RunFolder
 from modularl_td3.storage.settings_file import read_settings
+
+ON_A_LOG = ("dataset", "dataset_columns", "dataset_options", "gamma")
 
 
 def train(out: str | None = None, config: str | None = None, **flags: Any) -> None:
@@ -40,6 +44,8 @@ def sweep(
     from modularl_td3.launch.sweep.api import run_sweep
 
     from_file, out_in_file = _read_config(config)
+    if len(flags.get("env", ())) == 1:
+        flags["env"] = flags["env"][0]
     run_sweep(from_file, flags, seeds=seeds, grid=grid, jobs=jobs, out=out or out_in_file)
 
 
@@ -54,19 +60,57 @@ def resume(path: str, quiet: bool = False, **options: Any) -> None:
 
 def evaluate(
     path: str,
+    seed: int = 0,
+    best: bool = False,
+    as_json: bool = False,
+    vec_normalize: str | None = None,
+    **flags: Any,
+) -> None:
+    saved, source = _settings_and_policy(path, best)
+    for name in flags:
+        if (name in ON_A_LOG) != ("dataset" in flags):
+            flag, how = f"--{name.replace('_', '-')}", "with" if "dataset" in flags else "without"
+            raise InputError(f"{flag} has no effect {how} --dataset. Drop one of them.")
+
+    def policy() -> Any:
+        from modularl_td3.policies.loading import load_policy
+
+        actor = saved_actor(saved, source) if saved else None
+        return load_policy(source, actor=actor, vec_normalize=vec_normalize)
+
+    if "dataset" in flags:
+        figures, line = _estimate(policy(), saved | flags, seed)
+    else:
+        figures, line = _play(path, policy, saved, seed, **flags)
+    PlainConsole().print(json.dumps(figures) if as_json else line)
+
+
+def _estimate(policy: Any, settings: dict[str, Any], seed: int) -> tuple[dict[str, Any], str]:
+    from modularl_td3.datasets.estimation import estimate_on
+    from modularl_td3.datasets.fitting import read_dataset
+
+    known = settings_of(OffPolicyRecipe)
+    values = {
+        name: known[name].convert(settings.get(name, known[name].default)) for name in ON_A_LOG
+    }
+    gamma = values.pop("gamma")
+    estimate = estimate_on(policy, read_dataset(DataSettings(**values), None), gamma, seed)
+    unknown = dict.fromkeys(("mean", "low", "high", "gain") if estimate.doubt else ())
+    return asdict(estimate) | unknown, str(estimate)
+
+
+def _play(
+    path: str,
+    policy: Callable[[], Any],
+    saved: dict[str, Any],
+    seed: int,
     env: str | None = None,
     env_kwargs: dict[str, Any] | None = None,
     episodes: int | None = None,
     num_envs: int | None = None,
-    seed: int = 0,
     device: str = "cpu",
-    best: bool = False,
-    as_json: bool = False,
     video: str | None = None,
-    vec_normalize: str | None = None,
-) -> None:
-    saved, source = _settings_and_policy(path, best)
-
+) -> tuple[dict[str, Any], str]:
     def stored(name: str) -> Any:
         """Only those asked for, so that a recipe, critic or loss need not be importable."""
         return settings_of(RunSettings)[name].convert(saved.get(name, getattr(RunSettings, name)))
@@ -74,20 +118,19 @@ def evaluate(
     if env is None:
         env, env_kwargs = stored("env"), (stored("env_kwargs") or {}) | (env_kwargs or {})
     if env is None:
-        raise InputError(f"{path} names no environment to evaluate on. Give one with --env.")
+        raise InputError(
+            f"{path} names no environment to evaluate on. Give one with --env, or use --dataset."
+        )
     as_in_training = max(
         stored("num_envs") or 1, (stored("eval_every") and stored("eval_envs")) or 1
     )
 
     from modularl_td3.envs.make import bind_env
-    from modularl_td3.policies.loading import load_policy
     from modularl_td3.training.evaluation import score
     from modularl_td3.training.progress import format_return
 
     result = score(
-        load_policy(
-            source, actor=saved_actor(saved, source) if saved else None, vec_normalize=vec_normalize
-        ),
+        policy(),
         bind_env(env, env_kwargs),
         episodes=stored("eval_episodes") if episodes is None else episodes,
         device=device,
@@ -97,13 +140,10 @@ def evaluate(
     )
     returns, rate = result.returns.tolist(), result.success_rate
     mean = sum(returns) / len(returns)
-    if as_json:
-        line = json.dumps({"mean_return": mean, "returns": returns, "success_rate": rate})
-    else:
-        middle, low, high = map(format_return, (mean, min(returns), max(returns)))
-        line = f"Mean return {middle} over {len(returns)} episodes (from {low} to {high})"
-        line += "" if rate is None else f", success rate {rate:.0%}"
-    PlainConsole().print(line)
+    middle, low, high = map(format_return, (mean, min(returns), max(returns)))
+    line = f"Mean return {middle} over {len(returns)} episodes (from {low} to {high})"
+    line += "" if rate is None else f", success rate {rate:.0%}"
+    return {"mean_return": mean, "returns": returns, "success_rate": rate}, line
 
 
 def export(path: str, file: str, best: bool = False, vec_normalize: str | None = None) -> None:
@@ -120,10 +160,10 @@ def export(path: str, file: str, best: bool = False, vec_normalize: str | None =
     console.print(f"Wrote {file}")
 
 
-def report(paths: list[str], **options: Any) -> None:
+def report(paths: list[str], out: str = "report.png", **options: Any) -> None:
     from modularl_td3.reports import report as reporter
 
-    reporter.report(paths, **options)
+    reporter.report(paths, out, **options)
 
 
 def bench(named: str | None = None, **flags: Any) -> None:

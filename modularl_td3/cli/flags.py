@@ -20,7 +20,9 @@ SPECIAL_METAVARS = {
 }
 
 
-def add_settings(parser: argparse.ArgumentParser, named: Any, helps: Mapping[str, str]) -> None:
+def add_settings(
+    parser: argparse.ArgumentParser, named: Any, helps: Mapping[str, str], envs: str = "?"
+) -> None:
     """The help shows the named recipe's flags. The others' pass, to be refused with a reason.
 
     `helps` replaces the texts of some settings.
@@ -31,7 +33,7 @@ def add_settings(parser: argparse.ArgumentParser, named: Any, helps: Mapping[str
         f"These are the settings of {recipe}, with its defaults in square brackets; a task's "
         "preset may change them. Add --recipe R to see another recipe's."
     )
-    parser.add_argument("env", nargs="?", metavar="ENV", help=shown["env"].rule.help)
+    parser.add_argument("env", nargs=envs, metavar="ENV", help=shown["env"].rule.help)
     parser.add_argument(
         "--recipe",
         metavar="R",

@@ -80,6 +80,22 @@ class ReadGrid(ReadTable):
         return self.read(text[1:-1]) if is_list_of_names else value
 
 
+class ReadByEnv(argparse.Action):
+    """Takes `Hopper-v5=3226` and `Pendulum-v1=-1200,-150`."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option: Any = None) -> None:
+        table = getattr(namespace, self.dest, {})
+        for word in values:
+            env, _, text = word.rpartition("=")
+            if not env or env in table or re.fullmatch(r"-?[1-9]\d{0,2}(,\d{3})+", text):
+                parser.error(
+                    f"{option} takes each env once, as in Hopper-v5=3226 or Hopper-v5=20.0,3226, "
+                    f"but got {word}"
+                )
+            table[env] = list(map(number, text.strip("()[]").split(",")))
+        setattr(namespace, self.dest, table)
+
+
 def _value(text: str) -> Any:
     words = {"true": True, "false": False, "inf": float("inf"), "-inf": float("-inf")}
     return words.get(text, literal(text))

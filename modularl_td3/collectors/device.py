@@ -20,7 +20,7 @@ from modularl_td3.envs.simulators.adapter import SimulatorEnv
 from modularl_td3.envs.tensor_env import TensorEnv
 from modularl_td3.envs.torchrl_envs import with_is_init
 from modularl_td3.errors import InputError
-from modularl_td3.generators import generators_kept
+from modularl_td3.generators import OwnGenerators, generators_kept
 
 
 class DeviceCollector(BaseCollector):
@@ -48,6 +48,7 @@ class DeviceCollector(BaseCollector):
     """
 
     init_random_frames = 0  # TorchRL's Trainer reads it
+    unfinished: TensorDictBase | None = None  # the steps before the fault, if `collect` raised
 
     def __init__(
         self,
@@ -97,13 +98,23 @@ class DeviceCollector(BaseCollector):
         rows = self.num_envs if self._info_keys else 0
         with self._info.recording(rows) as recorded, self._rollout.envs_turn.of_numpy():
             batch = self._rollout.run(steps)
+        failure, self._rollout.failure, self.unfinished = self._rollout.failure, None, None
+        if failure is not None and not batch.numel():
+            raise failure
         for name in self._info_keys:
             # Any other TorchRL env has its info among its entries.
-            found = recorded.column(name) if self._has_info else _entry(batch["next"], name)
+            found = (
+                recorded.column(name, batch.shape[-1])
+                if self._has_info
+                else _entry(batch["next"], name)
+            )
             batch["next", "info", name] = found.to(self._traj_ids.device).reshape(*batch.shape, 1)
         if isinstance(self.env, TensorEnv) and self._traj_ids.is_cpu:
             self.env.check_health()  # its compiled step can only take note of a fault
-        self._frames += frames
+        self._frames += batch.numel()
+        if failure is not None:
+            self.unfinished = batch
+            raise failure
         if self.post_collect_hook is not None:
             self.post_collect_hook(batch)
         return batch
@@ -144,6 +155,23 @@ class DeviceCollector(BaseCollector):
             if isinstance(self.env, SimulatorEnv):  # which would take the reset for a step's own
                 self.env.reset()
             self.set_seed(seed)
+
+    @property
+    def controller(self) -> Callable[[Any], Any] | None:
+        """A function of a Gymnasium env's observation that acts in the policy's place."""
+        return getattr(self._rollout, "controller", None)
+
+    @controller.setter
+    def controller(self, controller: Callable[[Any], Any] | None) -> None:
+        self._rollout.controller = controller
+
+    def rehearse(self) -> None:
+        """Prepare to collect from a Gymnasium env beside another thread that learns."""
+        before = copy.deepcopy(self._module.state_dict())
+        self._rollout.rehearse()
+        self._module.load_state_dict(before)
+        # Swapping the global generators would change them under the other thread.
+        self._rollout.envs_turn = OwnGenerators(self._traj_ids.device, enabled=False)
 
     def take_info(self) -> dict[str, float]:
         """Return the mean of each number in the steps' info since the last call, as info/<key>."""

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from modularl_td3.columns import TRAJ_IDS, Columns, flat
 from modularl_td3.envs.base import DONE_KEYS, BatchedEnv, Outcome, step_entries
 from modularl_td3.envs.gym.adapter import GymnasiumAdapter
 from modularl_td3.envs.gym.pitfalls import is_simulation
+from modularl_td3.envs.gym.single import GymnasiumEnvs
 from modularl_td3.envs.staged import StagedEnv
 from modularl_td3.errors import ENV_FIX, LEARNING_FIX, InputError, NotFinite
 from modularl_td3.generators import OwnGenerators
@@ -25,6 +27,7 @@ from modularl_td3.internals.torchrl import unchecked_tensordict
 
 NEVER_SET = (*DONE_KEYS, ("next", "is_init"))  # flags that TorchRL's layout has all the same
 NEXT_DONE = ("next", "done")
+REHEARSALS = 5  # calls in which a policy makes its state, is captured and is audited
 
 
 def make_rollout(
@@ -50,6 +53,7 @@ class BatchedRollout(ABC):
 
     inputs: Columns  # the observations and is_init that the policy sees next; changed in place
     _captured: Captured  # returns what the policy wrote
+    failure: Exception | None = None  # that cut the latest batch short
 
     def __init__(self, env: BatchedEnv, policy: Policy, traj_ids: Tensor) -> None:
         self.env, self.traj_ids = env, traj_ids
@@ -64,9 +68,9 @@ class BatchedRollout(ABC):
     def run(self, steps: int) -> TensorDict:
         with self._captured.repeating(undisturbed=self.env.traceable):
             entries, written = self._run(steps)
-        for key in written[-1]:
+        for key in written[-1] if written else ():
             entries[key] = torch.stack([row[key] for row in written], dim=1)
-        shape = torch.Size((self.env.num_envs, steps))
+        shape = torch.Size((self.env.num_envs, len(written)))
         return assemble(entries, shape, self.traj_ids.device)
 
     def save(self) -> dict[str, Any]:
@@ -199,7 +203,8 @@ class StagedRollout(TapeRollout):
 class ArrayRollout(BatchedRollout):
     """For Gymnasium on the CPU. All but the policy is NumPy, whose calls cost far less."""
 
-    env: GymnasiumAdapter
+    env: Any  # a GymnasiumAdapter
+    controller: Callable[[Any], Any] | None = None  # acts in the policy's place
 
     def __init__(self, env: Any, policy: Policy, traj_ids: Tensor, compile: bool) -> None:
         super().__init__(env, policy, traj_ids)
@@ -210,19 +215,45 @@ class ArrayRollout(BatchedRollout):
         self._chosen = self._action_spec.zero()
         self._action = self._chosen.numpy()
         self._before = inputs | {"action": self._action, TRAJ_IDS: traj_ids.numpy()}
-        self._after = {under_next(key): array for key, array in env.observations.items()} | {
+        self._after: dict[Any, np.ndarray] = {
+            under_next(key): array for key, array in env.observations.items()
+        } | {
             ("next", "reward"): env.rewards[:, None],
             ("next", "terminated"): env.terminations[:, None],
             ("next", "truncated"): env.truncations[:, None],
         }
+        if isinstance(env, GymnasiumEnvs) and env.applied_key is not None:
+            self._after["action"] = env.applied
+            del self._before["action"]
+
+    def rehearse(self) -> None:
+        """Compile the policy's step now, and never check it again. This changes its state."""
+        for _ in range(REHEARSALS):
+            self._captured()
+        self._captured.pin()
 
     def _run(self, steps: int) -> tuple[Columns, list[Columns]]:
-        env, step_env, action, is_init = self.env, self.env.step_arrays, self._action, self._is_init
         arrays: dict[Any, np.ndarray] = {}
+        written: list[Columns] = []
+        try:
+            self._step(steps, arrays, written)
+        except NotFinite:
+            raise
+        except Exception as error:  # a plant's steps so far are worth keeping
+            self.failure = error
+            arrays = {key: array[:, : len(written)] for key, array in arrays.items()}
+        arrays[NEXT_DONE] = done = arrays["next", "terminated"] | arrays["next", "truncated"]
+        arrays |= {key: np.zeros(done.shape, np.bool_) for key in NEVER_SET}
+        return {key: torch.from_numpy(array) for key, array in arrays.items()}, written
+
+    def _step(self, steps: int, arrays: dict[Any, np.ndarray], written: list[Columns]) -> None:
+        env, step_env, action, is_init = self.env, self.env.step_arrays, self._action, self._is_init
         before, after = (_tracks(live, steps, arrays) for live in (self._before, self._after))
-        call, envs_turn, written = self._captured, self.envs_turn, []
+        call, envs_turn, controller = self._captured, self.envs_turn, self.controller
         for step in range(steps):
-            written.append(call())
+            entries = call()  # also under a controller, as it keeps its history and its count
+            if controller is not None:
+                action[...] = env.controlled(controller)
             for track, live in before:
                 track[step] = live
             if not math.isfinite(action.sum()):
@@ -231,15 +262,13 @@ class ArrayRollout(BatchedRollout):
                 ended = step_env(action)
             for track, live in after:
                 track[step] = live
+            written.append(entries)
             is_init.fill(False)
             if ended:
                 is_init[:, 0] = env.terminations | env.truncations
                 number_new_episodes(self.traj_ids, self.inputs["is_init"])
                 with envs_turn:
                     env.reset_arrays(is_init[:, 0])
-        arrays[NEXT_DONE] = done = arrays["next", "terminated"] | arrays["next", "truncated"]
-        arrays |= {key: np.zeros(done.shape, np.bool_) for key in NEVER_SET}
-        return {key: torch.from_numpy(array) for key, array in arrays.items()}, written
 
     def _not_finite(self, step: int) -> NotFinite:
         faulty = [
@@ -258,6 +287,8 @@ class ArrayRollout(BatchedRollout):
 
 class TorchRLRollout:
     """Drives any other TorchRL env through `step_and_maybe_reset`. Only the policy is captured."""
+
+    failure = None
 
     def __init__(self, env: EnvBase, policy: Policy, traj_ids: Tensor, compile: bool) -> None:
         self.env, self.traj_ids = env, traj_ids

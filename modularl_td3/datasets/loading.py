@@ -4,7 +4,7 @@ import inspect
 import math
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -27,6 +27,7 @@ from modularl_td3.datasets.tensors import read_tensors
 from modularl_td3.datasets.transitions import require_matching_observations, to_transitions
 from modularl_td3.errors import InputError
 from modularl_td3.paths import user_path
+from modularl_td3.settings.import_names import import_named
 
 # Imported on first use, as only tables need pandas.
 READERS = {
@@ -55,6 +56,8 @@ def load_transitions(
     source: Any,
     *,
     columns: Mapping[str, Any] | None = None,
+    reward: Callable[[Any], Any] | str | None = None,
+    time_format: str | None = None,
     time_limit: float | None = None,
     split_gaps: bool = False,
     action_low: Any = None,
@@ -74,6 +77,10 @@ def load_transitions(
             "next_observation", "next_action", "terminated", "truncated", "done", "episode" and
             "step". Each is a name, a `*` pattern or a list of them, and for a Dict observation a
             dict of those. The defaults are D4RL's names and the roles' own.
+        reward: for a table without a reward, a function from the whole DataFrame to one number a
+            row, or its name as "module:function".
+        time_format: how the "step" column writes its times, such as "%d/%m/%Y %H:%M:%S". It is
+            needed where the day cannot be told from the month.
         time_limit: the steps after which an episode times out, for a log that does not mark
             that. `math.inf` says that none does.
         split_gaps: ends an episode where the "step" skips, instead of refusing the log.
@@ -94,6 +101,8 @@ def load_transitions(
     return read_log(
         source,
         columns=columns,
+        reward=reward,
+        time_format=time_format,
         time_limit=time_limit,
         split_gaps=split_gaps,
         action_low=action_low,
@@ -111,6 +120,8 @@ def read_log(
     source: Any,
     *,
     columns: Mapping[str, Any] | None = None,
+    reward: Callable[[Any], Any] | str | None = None,
+    time_format: str | None = None,
     time_limit: float | None = None,
     split_gaps: bool = False,
     action_low: Any = None,
@@ -127,8 +138,13 @@ def read_log(
         if not isinstance(value, bool | np.bool_):
             raise InputError(f"{name} is {value!r}, but must be true or false.")
 
+    reward = import_named("reward", reward) if isinstance(reward, str) else reward
+    if not (reward is None or callable(reward)):
+        raise InputError(f"reward is a {type(reward).__name__}, but must be a function.")
+
     try:
-        recording = _read(source, parse_columns({} if columns is None else columns), encoding)
+        given = parse_columns({} if columns is None else columns)
+        recording = _read(source, given, encoding, reward=reward, time_format=time_format)
     except MemoryError as error:
         raise InputError("The log does not fit in memory. Use a part of it.") from error
     require_matching_observations(recording)
@@ -144,6 +160,8 @@ def read_log(
             f"clip_actions is set, but {recording.source} states no bounds. Give action_low and "
             "action_high."
         )
+    if time_format is not None and "step" not in recording:
+        raise InputError("time_format is given, but no 'step'. Name the times as that in columns.")
     if split_gaps and "step" not in recording:
         raise InputError("split_gaps is set, but gaps show only in a 'step'. Name it in columns.")
 
@@ -171,16 +189,19 @@ def read_log(
     return Log(recording.source, transitions, low, high, num_actions, ends.unlinked, joined)
 
 
-def _read(source: Any, given: Names, encoding: str | None) -> Recording:
-    if encoding is not None:
-        suffix = Path(source).suffix.lower() if isinstance(source, str | os.PathLike) else ""
-        if READERS.get(suffix) != READERS[".csv"]:
-            raise InputError("encoding is given, but only a CSV file has one. Drop it.")
-        return import_module(f"{__package__}.tabular").read_csv(user_path(source), given, encoding)
+def _read(source: Any, given: Names, encoding: str | None, **for_tables: Any) -> Recording:
+    suffix = Path(source).suffix.lower() if isinstance(source, str | os.PathLike) else ""
+    module, function = READERS.get(suffix, ("", "read_frame"))
+    if encoding is not None and function != "read_csv":
+        raise InputError("encoding is given, but only a CSV file has one. Drop it.")
+    if hasattr(source, "iloc") or (module == "tabular" and user_path(source).is_file()):
+        tabular = import_module(f"{__package__}.tabular")
+        options = tabular.TableOptions(**for_tables), *[encoding] * (encoding is not None)
+        return getattr(tabular, function)(user_path(source) if module else source, given, *options)
+    for name in (name for name, value in for_tables.items() if value and module != "tabular"):
+        raise InputError(f"{name} is for a table: a DataFrame, or a CSV or Parquet file. Drop it.")
     if isinstance(source, Mapping):
         return read_tensors(source, given)
-    if hasattr(source, "iloc"):
-        return import_module(f"{__package__}.tabular").read_frame(source, given)
     is_path = isinstance(source, str | os.PathLike)
     if not (is_path or hasattr(source, "iterate_episodes")):
         raise InputError(
@@ -203,15 +224,17 @@ def _read(source: Any, given: Names, encoding: str | None) -> Recording:
             f"{path} is not named as a log: those end in {', '.join(READERS)}. "
             "Save it in one of these formats."
         )
-    module, function = READERS[path.suffix.lower()]
     return getattr(import_module(f"{__package__}.{module}"), function)(path, given)
 
 
 def _require_finite_steps(recording: Recording, ends: Ends) -> None:
     for field in recording.entries("observation").values():
         require_finite(recording, field)
-    for role in ("action", "reward"):
-        require_finite(recording, recording.fields[role,], skip=ends.final)
+    require_finite(recording, recording.fields["action",], skip=ends.final)
+    # Such a row only ends the transition before it, and a reward of the next state is NaN there.
+    gives_none = ends.last & ~ends.terminated & ~np.append(ends.final[1:], False)
+    unused = ends.final | (gives_none & ("next_observation" not in recording))
+    require_finite(recording, recording.fields["reward",], skip=unused)
     rows = np.flatnonzero(ends.jumps)  # any other next observation equals an observation
     for keys, field in recording.entries("next_observation").items():
         faulty = rows[~np.isfinite(field.values[rows]).reshape(len(rows), -1).all(-1)]

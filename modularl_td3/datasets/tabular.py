@@ -2,54 +2,74 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from functools import partial
+from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from modularl_td3.datasets.recording import Field, Growing, Recording, counted_row
+from modularl_td3.datasets.rewards import with_reward
 from modularl_td3.datasets.roles import USUAL_NAMES, Names, Slot, assign, wanted_names
+from modularl_td3.datasets.timestamps import seconds
 from modularl_td3.errors import InputError, import_extra
 from modularl_td3.storage.tables import encoding_hint, find_columns, numbers, read_parts
 
 PARQUET_ROWS = 1 << 16
-EPISODE = ("episode",)
+EPISODE, STEP = ("episode",), ("step",)
 
 
-def read_csv(path: Path, given: Names, encoding: str = "utf-8") -> Recording:
+class TableOptions(NamedTuple):
+    reward: Callable[[pd.DataFrame], Any] | None = None
+    time_format: str | None = None
+
+
+def read_csv(path: Path, given: Names, options: TableOptions, encoding: str = "utf-8") -> Recording:
     # An episode's name is text, though the first thousands may look like numbers.
-    as_text = given.get(EPISODE, USUAL_NAMES["episode"])
+    as_text = [*given.get(EPISODE, USUAL_NAMES["episode"])]
+    as_text += given.get(STEP, USUAL_NAMES["step"]) if options.time_format else ()
     parts, rows = read_parts(path, wanted_names(given), text=as_text, encoding=encoding), Growing()
 
-    def numbered(first: pd.DataFrame) -> Iterator[pd.DataFrame]:
-        for part in itertools.chain([first], parts):
+    def numbered(tables: Iterable[pd.DataFrame]) -> Iterator[pd.DataFrame]:
+        for part in tables:
             rows.append(part.index.to_numpy())
             yield part
 
+    def place(row: int) -> str:
+        return f"{path}, row {rows.array()[row]}"
+
     with closing(parts):
         first = next(parts)
+        if options.reward:
+            first = pd.concat([first, *parts])
+            first, given = with_reward(first, given, options.reward)
         try:
             found = _assign(path, given, first)
         except InputError as error:
             raise InputError(f"{error} {encoding_hint(''.join(first.columns))}".strip()) from None
-        fields = _gather(path, found, numbered(first))
-    return Recording(str(path), fields, lambda row: f"{path}, row {rows.array()[row]}")
+        fields = _gather(path, found, numbered(itertools.chain([first], parts)), options, place)
+    return Recording(str(path), fields, place)
 
 
-def read_frame(table: pd.DataFrame, given: Names) -> Recording:
-    """A named index counts as a column."""
-    source = "the DataFrame"
+def read_frame(
+    table: pd.DataFrame, given: Names, options: TableOptions, source: str = "the DataFrame"
+) -> Recording:
+    """A named index counts as a column, and so does one of times."""
+    if isinstance(table.index, pd.DatetimeIndex | pd.TimedeltaIndex) and not table.index.name:
+        table = table.rename_axis("index")
     table = table.reset_index(drop=not any(table.index.names)).rename(columns=str)
-    table.attrs = {"path": source}
-    fields = _gather(source, _assign(source, given, table), iter([table]))
-    return Recording(source, fields, partial(counted_row, source))
+    table.attrs, place = {"path": source}, partial(counted_row, source)
+    if options.reward:
+        table, given = with_reward(table, given, options.reward)
+    fields = _gather(source, _assign(source, given, table), iter([table]), options, place)
+    return Recording(source, fields, place)
 
 
-def read_parquet(path: Path, given: Names) -> Recording:
+def read_parquet(path: Path, given: Names, options: TableOptions) -> Recording:
     """Read the named columns a few at a time. `pandas.read_parquet` needs 3 times their size."""
     parquet = import_extra("pyarrow.parquet", extra="data", purpose=f"reading {path.name}")
     from pyarrow import ArrowException
@@ -68,16 +88,21 @@ def read_parquet(path: Path, given: Names) -> Recording:
             start += len(batch)
 
     fields: dict[Slot, Field] = {}
+    place = partial(counted_row, path)
     try:
+        if options.reward:
+            return read_frame(pd.read_parquet(path), given, options, str(path))
         with parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 16) as file:
             header = framed(file.schema_arrow.empty_table())
             for slot, names in _assign(path, given, header).items():
-                fields |= _gather(path, {slot: names}, parts(names), file.metadata.num_rows)
+                fields |= _gather(
+                    path, {slot: names}, parts(names), options, place, file.metadata.num_rows
+                )
     except (OSError, ArrowException) as error:
         raise InputError(
             f"{path} cannot be read as Parquet ({error}). Use a whole copy of the file."
         ) from error
-    return Recording(str(path), fields, partial(counted_row, path))
+    return Recording(str(path), fields, place)
 
 
 def _assign(path: object, given: Names, table: pd.DataFrame) -> Names:
@@ -85,14 +110,26 @@ def _assign(path: object, given: Names, table: pd.DataFrame) -> Names:
 
 
 def _gather(
-    path: object, found: Names, parts: Iterator[pd.DataFrame], rows: int = 0
+    path: object,
+    found: Names,
+    parts: Iterator[pd.DataFrame],
+    options: TableOptions,
+    place: Callable[[int], str],
+    rows: int = 0,
 ) -> dict[Slot, Field]:
     grown = {slot: Growing(rows) for slot in found if slot != EPISODE}
     episodes: list[pd.DataFrame] = []
+    times: list[pd.Series] = []
     labels: dict[Slot, list[str]] = {}
     for part in parts:
         if part.empty:
             continue
+        if STEP in grown and not episodes and _is_timestamp(part, found[STEP], options):
+            del grown[STEP]
+        if (
+            STEP in found and STEP not in grown
+        ):  # only all rows together tell the day from the month
+            times.append(part[found[STEP][0]])
         episodes.append(
             pd.DataFrame({name: _stripped(part[name]) for name in found.get(EPISODE, ())})
         )
@@ -104,10 +141,21 @@ def _gather(
     if not episodes:
         raise InputError(f"{path} has a header but no rows. Check the log.")
     fields = {slot: Field(array.array(), labels[slot]) for slot, array in grown.items()}
+    if times:
+        fields[STEP] = Field(
+            seconds(pd.concat(times), options.time_format, place)[:, None], found[STEP]
+        )
     if EPISODE in found:
         ids = pd.concat(episodes).groupby(found[EPISODE], sort=False).ngroup()  # NaN for a blank
         fields[EPISODE] = Field(ids.to_numpy(), [" and ".join(found[EPISODE])])
     return fields
+
+
+def _is_timestamp(part: pd.DataFrame, names: list[str], options: TableOptions) -> bool:
+    first = next(iter(part[names[0]].dropna()), None)
+    has_marks = re.search(r"\d:\d|\d[./-]\w+[./-]\d|\d [a-z]{3}|[a-z]{3} \d", str(first), re.I)
+    is_text = not isinstance(first, Real | pd.Timestamp | pd.Timedelta)
+    return len(names) == 1 and bool(options.time_format or (is_text and has_marks))
 
 
 def _stripped(cells: pd.Series) -> pd.Series:

@@ -75,15 +75,15 @@ class InfoRecord(list[Mapping[str, Any]]):
     def __init__(self, rows: int) -> None:
         self.rows = rows
 
-    def column(self, name: str) -> Tensor:
-        """Return [env, time]."""
+    def column(self, name: str, length: int) -> Tensor:
+        """Return [env, time], for the first `length` steps."""
         for info in self:
             if name not in info:
                 raise missing_info(name, info)
         values = [info[name] for info in self]
         is_tensor = isinstance(values[0], Tensor)
         steps = torch.stack(values) if is_tensor else torch.from_numpy(np.array(values))
-        return steps.float().reshape(-1, self.rows).T
+        return steps.float().flatten()[: length * self.rows].reshape(length, self.rows).T
 
 
 class InfoMeans:

@@ -11,18 +11,21 @@ import torch
 from modularl_td3.collectors.device import DeviceCollector
 from modularl_td3.collectors.processes import WorkerCollector
 from modularl_td3.collectors.ray_workers import RayWorkerCollector
+from modularl_td3.collectors.realtime import RealtimeCollector
 from modularl_td3.envs.gym.pitfalls import statistics_fault
 from modularl_td3.errors import InputError
 from modularl_td3.generators import seed_everything
 from modularl_td3.launch.build import Built, build, logged_rows
 from modularl_td3.launch.dry_run import dry_run
 from modularl_td3.launch.freeze import freeze
+from modularl_td3.launch.plant import plant_of
 from modularl_td3.launch.precision import require_usual_defaults, tf32_allowed
 from modularl_td3.launch.resolve import is_offline
 from modularl_td3.launch.task import Task, describe
 from modularl_td3.recipes.base import Recipe
 from modularl_td3.recipes.off_policy import OffPolicyRecipe
 from modularl_td3.settings.fingerprints import fingerprint
+from modularl_td3.settings.import_names import import_named
 from modularl_td3.training.algorithms import Algorithm
 from modularl_td3.training.experience import Experience
 from modularl_td3.warm_start.pretrained import Pretrained
@@ -103,5 +106,20 @@ def _experience(recipe: Recipe, task: Task, built: Built, cleanup: ExitStack) ->
         )
         cleanup.callback(collector.shutdown)
     else:
-        collector = DeviceCollector(task.env, built.policy, **options)
+        plant = plant_of(recipe)
+        if plant.applied_action is not None:
+            task.env.record_applied_actions(plant.applied_action)  # type: ignore[union-attr]
+        if plant.realtime:
+            collector = RealtimeCollector(task.env, built.policy, last_step=recipe.steps, **options)
+            cleanup.callback(collector.pause)
+        else:
+            collector = DeviceCollector(task.env, built.policy, **options)
+        collector.controller = None if plant.controller is None else _function(plant.controller)
     return Experience(collector, built.window, seed=recipe.seed, device=task.device)
+
+
+def _function(controller: Any) -> Any:
+    function = import_named("controller", controller) if isinstance(controller, str) else controller
+    if not callable(function):
+        raise InputError(f"controller is a {type(function).__name__}, but must be a function.")
+    return function

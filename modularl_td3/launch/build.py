@@ -15,6 +15,7 @@ from modularl_td3.datasets.batches import hold_out, standardise
 from modularl_td3.datasets.loading import Log
 from modularl_td3.datasets.summary import LogSummary, value_range
 from modularl_td3.errors import InputError
+from modularl_td3.launch.plant import plant_of
 from modularl_td3.launch.replay import as_replayed, fill, make_replay
 from modularl_td3.launch.resolve import is_offline, with_parts
 from modularl_td3.launch.task import Task
@@ -126,6 +127,7 @@ def build(
     noise = recipe.make_exploration(task.action_spec)
     # An inherited policy acts during the warm-up, in place of random actions.
     warmup = RandomWarmup(task.action_spec, steps=0 if recipe.init_from else steps)
+    shared |= {"imitates": recipe.controller is not None, "compile": recipe.compile}
     algorithm = OffPolicy(**shared, warmup_steps=steps, success_patience=patience)
     return Built(algorithm, _in_turn(task, window, *deciding, noise, warmup), window)
 
@@ -170,7 +172,7 @@ def _prepared(make: Any, prepare: Any, *arguments: Any, **options: Any) -> nn.Mo
 
 
 def _anchor(recipe: Recipe, network: nn.Module, spaces: Architecture) -> Anchor | None:
-    updates = recipe.anchor_updates if recipe.init_from else 0
+    updates = recipe.anchor_updates if recipe.init_from or plant_of(recipe).controller else 0
     return Anchor(network, spaces, updates=updates) if updates else None
 
 

@@ -12,6 +12,7 @@ from modularl_td3.envs.make import call_env_function, make_evaluation_env
 from modularl_td3.envs.simulators.adapter import SimulatorEnv
 from modularl_td3.errors import InputError
 from modularl_td3.launch.limits import require_fitting_sizes
+from modularl_td3.launch.plant import plant_of, require_a_plant
 from modularl_td3.launch.resolve import Values
 from modularl_td3.launch.task import Task
 from modularl_td3.launch.threads import useful_threads
@@ -25,14 +26,19 @@ from modularl_td3.recipes.off_policy import OffPolicyRecipe
 def freeze(recipe: Recipe, task: Task) -> tuple[Recipe, Architecture]:
     """Return the settings that the run is built from and saves. Nothing changes them later."""
     _require_fitting_actions(recipe, task)
+    if (realtime := plant_of(recipe).realtime) and recipe.eval_every is None:
+        console.print("Evaluation is off, as it holds up the plant (see --eval-every).")
+        recipe = replace(recipe, eval_every=0)
     recipe = completed(replace(recipe, **_for_a_simulator(recipe, task)), task.num_envs)
+    require_a_plant(recipe, task.env)
     architecture = task.architecture(recipe)
     unused = architecture.unused_image_settings()
     if isinstance(recipe, OffPolicyRecipe) and not architecture.all_images:
         unused["image_shift"] = unused["encoder_size"]
     refuse_unused(recipe, {name: Unused(None, *why) for name, why in unused.items()})
     require_fitting_sizes(recipe, task.transition(architecture).bytes(), task.device)
-    threads = recipe.threads or min(torch.get_num_threads(), useful_threads(recipe, architecture))
+    cores = max(1, torch.get_num_threads() - realtime)  # acting then keeps one to itself
+    threads = recipe.threads or min(cores, useful_threads(recipe, architecture))
     return replace(recipe, threads=threads, eval_envs=_eval_envs(recipe, task)), architecture
 
 

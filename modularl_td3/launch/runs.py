@@ -108,7 +108,7 @@ def resume(
         quiet: Print nothing but warnings.
         objects: What the run was given that its settings file cannot name, such as a lambda, under
             the same name: `env`, `env_kwargs`, `recipe`, `actor`, `critic`, `loss`,
-            `success_predicate` or `logger`.
+            `success_predicate`, `controller`, `dataset_options` or `logger`.
 
     Returns:
         The `Run`, with the trained policy.
@@ -181,6 +181,7 @@ def _run(
         seed=recipe.seed,
         device=assembly.task.device,
         envs_at_once=max(recipe.num_envs or 1, (recipe.eval_every and recipe.eval_envs) or 1),
+        compile=recipe.compile,
     )
     with logging_to(recipe.logger, folder) as logger:
         records = Records(folder, algorithm, logger, partial(_review, recipe, algorithm))

@@ -23,7 +23,7 @@ ADJUSTABLE = {
     *("log_every", "eval_every", "eval_envs", "eval_episodes", "checkpoint_every"),
 }
 # These take other names too, so that parentheses mark a function.
-NAMED_FUNCTIONS = ("env", "success_predicate")
+NAMED_FUNCTIONS = ("env", "success_predicate", "controller")
 PATHS = ("dataset", "init_from", "vec_normalize")  # unlike prefill, which is copied into the folder
 
 

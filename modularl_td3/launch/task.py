@@ -1,7 +1,8 @@
 """Describes what a run is to solve: its environment, or else its log."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from modularl_td3.envs.simulators.adapter import SimulatorEnv
 from modularl_td3.errors import InputError
 from modularl_td3.generators import seed_everything
 from modularl_td3.internals.torchrl import info_entries
+from modularl_td3.launch.plant import is_for_a_plant
 from modularl_td3.launch.resolve import is_offline
 from modularl_td3.modules.architecture import Architecture
 from modularl_td3.recipes.base import Recipe
@@ -103,23 +105,34 @@ def _opened(recipe: Recipe, source: EnvSource, device: torch.device, cleanup: Ex
         raise InputError("drop_time_outs is for a simulator in this process. Set workers to 0.")
     # Workers build their own environments. This one then only shows its specs.
     size, where = (1, "cpu") if recipe.workers else (recipe.num_envs or 1, device)
+    backend = recipe.backend
+    # An offline run's env is the one that evaluates, which spares it starting a GPU simulator.
+    if not callable(source) and (
+        is_offline(recipe) or (is_for_a_plant(recipe) and backend == "auto")
+    ):
+        backend = "gymnasium"
     env = make_env(
         source,
         num_envs=size,
         device=where,
-        # An offline run's is the one that evaluates, which spares it starting a GPU simulator.
-        backend="gymnasium" if is_offline(recipe) and not callable(source) else recipe.backend,
+        backend=backend,
         seed=recipe.seed,
         drop_time_outs=drops,
         action_limit=recipe.action_limit,
     )
-    cleanup.callback(env.close, raise_if_closed=False)
+    cleanup.push(partial(_close, env))
     if isinstance(env, GymnasiumAdapter):
         env.set_seed(recipe.seed * size)  # rows count up from it; runs must share none
     if isinstance(env, SimulatorEnv):
         env.marks_time_outs = False  # replay leaves them out, and a NaN would stop the run
         require_bounded_actions(env)
     return env
+
+
+def _close(env: EnvBase, fault: type[BaseException] | None, *_: Any) -> None:
+    """After a lost connection, closing may fail too. The first fault is the one to show."""
+    with suppress(*[Exception] * bool(fault)):
+        env.close(raise_if_closed=False)
 
 
 def _action_spec(spaces: Architecture) -> TensorSpec:

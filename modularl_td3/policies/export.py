@@ -19,6 +19,7 @@ from modularl_td3.modules.entries import dotted
 from modularl_td3.modules.history import advance
 from modularl_td3.objectives.support.recurrence import unrolling
 from modularl_td3.paths import user_path
+from modularl_td3.policies.c_header import to_header
 from modularl_td3.policies.description import describe
 from modularl_td3.policies.loading import (
     ActorFactory,
@@ -43,11 +44,13 @@ def export(
     actor: ActorFactory | None = None,
     vec_normalize: str | Path | None = None,
 ) -> None:
-    """Write the policy that `load_policy(path, actor=actor)` gives as `.pt2` or `.onnx`.
+    """Write the policy that `load_policy(path, actor=actor)` gives as `.pt2`, `.onnx` or `.h`.
 
     It maps a batch of observations to actions. A policy with a history or a recurrent state also
     takes that, all zeros at an episode's start, and returns the next one after the action. The file
     describes its inputs and outputs under the name "description.json".
+
+    A `.h` file is C99 for one observation at a time, and keeps such a state inside.
 
     A row with a NaN or an infinity gets the action nearest to 0, and its state back unchanged.
     The file is run against the policy before it is written.
@@ -58,16 +61,19 @@ def export(
         actor, vec_normalize: As for `load_policy`.
     """
     file = user_path(file)
-    if (suffix := file.suffix.lower()) not in FORMATS:
-        raise InputError(f"the exported file {file} must be named with {' or '.join(FORMATS)}.")
+    if (suffix := file.suffix.lower()) not in (*FORMATS, ".h"):
+        raise InputError(f"the exported file {file} must be named with .pt2 or .onnx, or .h for C.")
     actor, architecture, weights, offsets = read_saved(path, actor, vec_normalize)
     decide = decision(actor, architecture, weights)
     architecture = architecture.without_critic()
     policy = Standalone(decide, architecture).eval()
     description = describe(architecture, policy.carried, user_path(path), offsets)
     with quietly():
-        contents, run = FORMATS[suffix](policy, description)
-        _require_same_outputs(run, policy, suffix)
+        if suffix == ".h":
+            contents = to_header(policy, description, file.stem)
+        else:
+            contents, run = FORMATS[suffix](policy, description)
+            _require_same_outputs(run, policy, suffix)
     with atomic_write(file) as destination:
         destination.write(contents)
 

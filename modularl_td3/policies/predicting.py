@@ -1,20 +1,19 @@
 """Policies that also act on NumPy observations, for a control loop or a Gymnasium script."""
 
-import itertools
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
-from tensordict import NestedKey, TensorDict
+from tensordict import NestedKey
 from tensordict.nn import TensorDictModule, TensorDictSequential
-from torch import Tensor
 
-from modularl_td3.collectors.acting import hidden_keys, restarted, under_next
 from modularl_td3.errors import InputError
 from modularl_td3.modules.architecture import Architecture
 from modularl_td3.modules.entries import Entry, dotted
 from modularl_td3.policies.discrete import Offsets
+from modularl_td3.policies.episodes import Episodes
+
+FEW_CALLS = 100  # which do not repay compiling
 
 
 class Policy(TensorDictModule):
@@ -22,8 +21,8 @@ class Policy(TensorDictModule):
 
     _architecture: Architecture  # the actor's alone
     _offsets: Offsets
-    _starts: np.ndarray | None = None  # which episodes the next call starts; None is all
-    _state: Mapping[NestedKey, Tensor] = {}  # a recurrent actor's
+    _episodes: Episodes | None = None  # of `predict`
+    _compiles = True
 
     def predict(self, observation: Any) -> Any:
         """Return the action for one observation as Gymnasium gives it, or for a batch of them.
@@ -31,40 +30,36 @@ class Policy(TensorDictModule):
         A policy with a history, a stack of frames or a recurrent state takes each call for the
         next step of the same episodes, until `reset`. A `Discrete` observation or action counts
         from the `start` that its space had in training.
+
+        The first call for one observation compiles the policy, so make it before a control loop.
         """
-        arrays, batch = _arrays(observation, self._architecture.observations, self._offsets)
-        starts = np.ones(batch, bool) if self._starts is None else self._starts
-        if starts.shape != batch:
-            raise InputError(
-                f"this policy remembers episodes for a batch of shape {list(starts.shape)}, but "
-                f"now gets one of {list(batch)}. Call reset() first."
-            )
-        inputs = {key: torch.from_numpy(values) for key, values in arrays.items()}
-        inputs["is_init"] = torch.from_numpy(starts.reshape(-1, 1))
-        weight = next(itertools.chain(self.parameters(), self.buffers()), inputs["is_init"])
-        step = TensorDict(inputs, batch_size=[starts.size], device=weight.device)
-        with torch.no_grad():
-            step = self(step.update(restarted(dict(self._state), step["is_init"])))
-        if (hidden := hidden_keys(self)) or "is_init" in self.in_keys:
-            self._state = {key: step[under_next(key)] for key in hidden}
-            self._starts = np.zeros(batch, bool)
-        action = step["action"].cpu().numpy()
-        if "action" in self._offsets:
-            action = action + self._offsets["action"]
-        return action.reshape((*batch, *action.shape[1:]))[()]
+        episodes = self._episodes
+        if episodes is None or not episodes.takes(observation):
+            arrays, batch = _arrays(observation, self._architecture.observations, self._offsets)
+            if episodes is None or episodes.batch != batch:
+                if episodes is not None and not episodes.starts.all():
+                    raise InputError(
+                        f"this policy remembers episodes for a batch of shape "
+                        f"{list(episodes.batch)}, but now gets one of {list(batch)}. "
+                        "Call reset() first."
+                    )
+                episodes = self._episodes = Episodes(self, arrays, batch, compile=self._compiles)
+            episodes.take(arrays)
+        action = episodes.act()
+        return action + self._offsets["action"] if "action" in self._offsets else action
 
     def reset(self, done: Any = None) -> None:
         """Start new episodes at the next `predict`: all, or those of a batch that `done` flags."""
-        if done is None:
-            self._starts, self._state = None, {}
-        elif self._starts is not None:
-            flags = np.asarray(done)
-            if flags.dtype != bool or flags.size != self._starts.size:
-                raise InputError(
-                    f"done is {done!r}, but must be one True or False for each of the "
-                    f"{self._starts.size} episodes, such as terminated | truncated."
-                )
-            self._starts = np.asarray(self._starts | flags.reshape(self._starts.shape))
+        if self._episodes is None or not self._episodes.remembers:
+            return
+        starts = self._episodes.starts
+        flags = np.ones_like(starts) if done is None else np.asarray(done)
+        if flags.dtype != bool or flags.size != starts.size:
+            raise InputError(
+                f"done is {done!r}, but must be one True or False for each of the "
+                f"{starts.size} episodes, such as terminated | truncated."
+            )
+        starts |= flags.reshape(starts.shape)
 
 
 class WindowedPolicy(Policy, TensorDictSequential):
@@ -156,10 +151,12 @@ def architecture_of(policy: object) -> Architecture | None:
     return policy._architecture if isinstance(policy, Policy) else None
 
 
-def take_over_episodes(policy: Policy, earlier: Policy) -> None:
+def take_over_episodes(policy: Policy, earlier: Policy | None, *, compile: bool) -> None:
     """Let `predict` go on where that of an earlier copy of the policy stands."""
-    if earlier._starts is None:
-        return
-    policy._starts, policy._state = earlier._starts, earlier._state
-    if isinstance(policy, WindowedPolicy):
-        policy[0].load_state_dict(earlier[0].state_dict())
+    episodes = None if earlier is None else earlier._episodes
+    # A caller who takes a new copy for each step would compile each.
+    policy._compiles = compile and (episodes is None or episodes.calls > FEW_CALLS)
+    if earlier is not None and episodes is not None and episodes.remembers:
+        policy._episodes = episodes.continued_by(policy)
+        if isinstance(policy, WindowedPolicy):
+            policy[0].load_state_dict(earlier[0].state_dict())

@@ -68,9 +68,8 @@ class Recipe(Settings, OptimizerSettings, NetworkSettings, RunSettings, section=
     gamma: float = setting(0.99, "discount factor", most=1)
     anchor_updates: int = setting(
         10_000,
-        "a penalty holds an inherited actor near the policy it began as, and the allowed distance "
-        "doubles in this many updates; 0 for no penalty",
-        needs=("init_from",),
+        "a penalty holds the actor near the policy of init_from or controller, and the allowed "
+        "distance doubles in this many updates; 0 for no penalty",
     )
     actor: Callable = setting(
         "modularl_td3:make_actor",
@@ -137,7 +136,7 @@ class Recipe(Settings, OptimizerSettings, NetworkSettings, RunSettings, section=
         >>> Curious(offline=True).unused()["bonus"].value
         0
         """
-        unused = {}
+        unused = {} if self.init_from else {"anchor_updates": Unused(None, "init_from", "given")}
         if self.discrete:
             unused["anchor_updates"] = Unused(0, "recipe", "for continuous actions")
             unused["recurrent"] = Unused(None, "recipe", "for continuous actions")

@@ -8,6 +8,7 @@ from modularl_td3 import defaults
 from modularl_td3.recipes.base import Recipe, Unused
 from modularl_td3.settings.data import DataSettings
 from modularl_td3.settings.declaration import setting
+from modularl_td3.settings.plant import PlantSettings
 from modularl_td3.settings.replay import ReplaySettings
 
 if TYPE_CHECKING:
@@ -27,6 +28,9 @@ WITHOUT_COLLECTING = {
     "backend": None,
     "buffer_size": None,
     "prefill": None,
+    "realtime": False,
+    "controller": None,
+    "applied_action": None,
     "drop_time_outs": False,
     "warmup_steps": 0,
     "updates_per_step": 1,
@@ -44,7 +48,7 @@ WITHOUT_AN_ENV = {
 }
 
 
-class OffPolicyRecipe(DataSettings, ReplaySettings, Recipe, section="Algorithm"):
+class OffPolicyRecipe(PlantSettings, DataSettings, ReplaySettings, Recipe, section="Algorithm"):
     """A `Recipe` whose learner draws from a replay buffer, after a warm-up of random actions.
 
     A subclass writes `make_learner`, and gets n-step returns, priorities, hindsight, the recent and
@@ -77,7 +81,13 @@ class OffPolicyRecipe(DataSettings, ReplaySettings, Recipe, section="Algorithm")
 
     def unused(self) -> dict[str, Unused]:
         if not self.offline:
-            return super().unused()
+            unused = super().unused()
+            if self.discrete:
+                continuous = Unused(None, "recipe", "for continuous actions")
+                unused |= dict.fromkeys(("controller", "applied_action"), continuous)
+            elif self.controller is not None:
+                unused.pop("anchor_updates", None)
+            return unused
         unused = {name: Unused(to, "offline", "false") for name, to in WITHOUT_COLLECTING.items()}
         if self.eval_every == 0:
             unused["stop_at_return"] = Unused(None, "eval_every", "above 0")

@@ -25,7 +25,7 @@ class TD3CrossRecipe(td3.TD3Recipe, section="Cross TD3"):
         0.01, "weight of the penalty that keeps the actor's tanh from saturating; 0 for none"
     )
     joined_pass: bool = td3.setting(
-        False, "run the critics on the present and the next pairs as one batch, as in CrossQ"
+        True, "run the critics on the present and the next pairs as one batch, as in CrossQ"
     )
     unit_norm: bool = td3.setting(
         True, "scale each hidden unit's incoming weights to norm 1 after each update"

@@ -60,6 +60,39 @@ def name_among(settings: Settings, rivals: Sequence[Settings], label: str | None
     return " ".join(words)
 
 
+def method_names(runs: Sequence[tuple[Settings, str | None]]) -> list[tuple[str, str]]:
+    """Name the task and the method of each experiment, given with its label.
+
+    A method keeps its name from task to task. So that has only the settings in which runs of one
+    recipe on one task differ, and none that a preset or the user chose for a task.
+    """
+    experiments = [experiment_of(settings) for settings, _ in runs]
+    tasks = []
+    for settings, _ in runs:
+        variants = [one.get("env_kwargs") for one, _ in runs if task_of(one) == task_of(settings)]
+        own = settings.get("env_kwargs")
+        shown = _spelt_out("env_kwargs", own) if own and any(v != own for v in variants) else []
+        tasks.append(" ".join([task_of(settings), *shown]))
+    families = [(label, _recipe_of(settings)) for settings, label in runs]
+    varied: dict[tuple, set[str]] = {family: {"actor", "critic", "loss"} for family in families}
+    firsts: dict[tuple, Settings] = {}
+    for task, family, experiment in zip(tasks, families, experiments, strict=True):
+        first = firsts.setdefault((task, family), experiment)
+        varied[family] |= {k for k in first | experiment if first.get(k) != experiment.get(k)}
+
+    def method(settings: Settings, family: tuple) -> str:
+        label, recipe = family
+        is_mixed = label and len({other for named, other in families if named == label}) > 1
+        names = sorted(varied[family] & settings.keys())
+        words = [word for name in names for word in _spelt_out(name, settings[name])]
+        return " ".join([label or recipe, *[f"recipe={recipe}"] * bool(is_mixed), *words])
+
+    methods = [
+        method(settings, family) for (settings, _), family in zip(runs, families, strict=True)
+    ]
+    return list(zip(tasks, methods, strict=True))
+
+
 def _recipe_of(settings: Settings) -> str:
     return str(settings.get("recipe", Recipe.recipe))
 

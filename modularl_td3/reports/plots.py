@@ -3,17 +3,23 @@
 import itertools
 import math
 import textwrap
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator
+from matplotlib.ticker import EngFormatter, MaxNLocator, ScalarFormatter
 
 from modularl_td3.console import printable
+from modularl_td3.reports.across_tasks import Method
 from modularl_td3.reports.experiments import name_among, task_of
 from modularl_td3.reports.run_groups import Group, RunRecord
-from modularl_td3.reports.statistics import bootstrap_interval, interquartile_mean
+from modularl_td3.reports.statistics import (
+    bootstrap_interval,
+    interquartile_mean,
+    performance_profile,
+)
 
 X_LABELS = {"step": "steps", "seconds": "wall time in seconds"}
 CURVE_POINTS = 200
@@ -30,19 +36,24 @@ SHARED_PANELS = {
 }
 
 
-def learning_curves(groups: list[Group], x: str = "step") -> Figure:
-    """Draw a panel for each environment and metric, with a curve and a band for each group."""
+def learning_curves(groups: list[Group], x: str = "step", methods: Sequence[Method] = ()) -> Figure:
+    """Draw a panel for each environment and metric, and the performance profile of `methods`."""
     rivals: dict[tuple[str, str], list[Group]] = {}
     for group in groups:
         rivals.setdefault((group.env, group.metric), []).append(group)
     longest_legend = max(map(len, rivals.values()))
-    figure, panels = _grid(len(rivals), x, width=6.0, height=4.0 + 0.25 * longest_legend)
+    figure, panels = _grid(
+        len(rivals) + bool(methods), x, width=6.0, height=4.0 + 0.25 * longest_legend
+    )
     if any(len(group.by_seed()) > 1 for group in groups):
         figure.suptitle("Interquartile mean over seeds, with 95% bootstrap bands")
 
     # A label keeps its look from panel to panel.
     looks = itertools.cycle(itertools.product(LINE_STYLES, COLORS))
-    look = dict(zip(dict.fromkeys(group.label for group in groups), looks, strict=False))
+    labels = [group.label for group in groups] + [method.label for method in methods]
+    look = dict(zip(dict.fromkeys(labels), looks, strict=False))
+    if methods:
+        _draw_profiles(panels.pop(), methods, look)
     for ((env, metric), shown), panel in zip(rivals.items(), panels, strict=True):
         for group in shown:
             _draw_group(panel, group, x, *look[group.label])
@@ -111,6 +122,20 @@ def _draw_group(panel: Axes, group: Group, x: str, line_style: str, color: str) 
     )
     if len(curves) > 1:
         panel.fill_between(steps, *bootstrap_interval(curves), color=color, alpha=0.2, linewidth=0)
+
+
+def _draw_profiles(panel: Axes, methods: Sequence[Method], look: dict[str, Any]) -> None:
+    scores = np.concatenate([one for method in methods for one in method.scores])
+    thresholds = np.linspace(min(0, scores.min()) - 0.01, scores.max() + 0.01, CURVE_POINTS)
+    for method in methods:
+        line_style, color = look[method.label]
+        shares, band = performance_profile(method.scores, thresholds)
+        label = textwrap.fill(printable(method.label), 70)
+        panel.plot(thresholds, shares, color=color, linestyle=line_style, label=label)
+        panel.fill_between(thresholds, *band, color=color, alpha=0.2, linewidth=0)
+    panel.set(title="Performance profile", xlabel="normalised score", ylabel="share of runs above")
+    panel.xaxis.set(major_locator=MaxNLocator(6), major_formatter=ScalarFormatter())
+    _legend(panel, loc="upper left", bbox_to_anchor=(0, -0.16))
 
 
 def _legend(panel: Axes, **place: Any) -> None:

@@ -1,14 +1,18 @@
 """A table and a picture, from one run folder or many."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
+
+import pandas as pd
 
 from modularl_td3.console import console
 from modularl_td3.errors import InputError
 from modularl_td3.paths import user_path
-from modularl_td3.reports import plots
-from modularl_td3.reports.run_groups import RunRecord, find_runs, group_runs
-from modularl_td3.reports.summary import caveats, summarise
+from modularl_td3.reports.across_tasks import Comparison, across_tasks
+from modularl_td3.reports.run_groups import Group, RunRecord, find_runs, group_runs
+from modularl_td3.reports.summary import caveats, summarise, summarise_methods
 from modularl_td3.reports.tables import TABLE_FORMATS, print_table, write_table
 from modularl_td3.storage.atomic import atomic_write
 from modularl_td3.storage.folder import RunFolder
@@ -29,14 +33,14 @@ def report(
     last: int = 1,
     baseline: str | None = None,
     ignore: Sequence[str] = (),
+    reference: Mapping[str, float | tuple[float, float]] | None = None,
     x: str = "steps",
-) -> Path:
-    """Print the scores of the runs at or below `folders`, and return the picture's path.
-
-    The picture shows learning curves, or every column when there is one run and no `metric`.
+) -> pd.DataFrame:
+    """Print the scores of the runs at or below `folders`, and return a row for each run.
 
     Args:
-        out: The picture's file: .png, .svg, .pdf or .jpg. By default report.png.
+        out: A .png, .svg, .pdf or .jpg file for the learning curves. For one run and no `metric`,
+            it shows every column.
         table: A .csv or .md file for the table.
         labels: A name for each folder.
         metric: A column of metrics.csv. By default the return.
@@ -44,12 +48,18 @@ def report(
         last: A run's score is the mean of so many of its last values.
         baseline: The group that the others are compared with. By default the first.
         ignore: Settings, or entries of inputs.toml, in which pooled runs may differ.
+        reference: For each env, the score that is normalised to 1, or the pair that is normalised
+            to 0 and 1. By default, the worst and the best seed.
         x: "steps" or "seconds".
+
+    Returns:
+        The columns path, env, group, seed, metric, score, normalised, step and finished, and then
+        the run's other settings. `attrs["summary"]` has the printed table's rows, as dicts.
 
     >>> report("runs", out="curves.png", table="scores.md", last=5)  # doctest: +SKIP
     """
     paths = [folders] if isinstance(folders, str | Path) else list(folders)
-    picture = _destination(out or "report.png", "--out", PICTURE_FORMATS)
+    picture = None if out is None else _destination(out, "--out", PICTURE_FORMATS)
     table_file = None if table is None else _destination(table, "--table", TABLE_FORMATS)
     _check_options(len(paths), labels, last, x)
     runs = find_runs(paths, labels, ignore)
@@ -57,14 +67,16 @@ def report(
         raise InputError(f"{table_file} holds a run's metrics. Choose another --table.")
     groups = group_runs(runs, metric, last)
     is_overview = len(runs) == 1 and metric is None
-    if not groups and not (is_overview and runs[0].last_step and table is None):
+    if not groups and not (is_overview and runs[0].last_step and picture and table is None):
         raise InputError(_nothing_to_score(runs, metric))
 
-    rows = summarise(groups, baseline, lowest)
+    comparison = across_tasks(groups, reference, lowest)
+    rows = summarise(groups, baseline, lowest) + summarise_methods(comparison.methods, baseline)
     score = "last value" if last == 1 else f"mean of the last {last} values"
     notes = [
         f"IQM: interquartile mean over n seeds of each one's {score}, "
         f"with its percentile bootstrap interval.{' Lower is better.' if lowest else ''}",
+        *comparison.notes,
         *caveats(runs, groups, metric),
     ]
     if rows:
@@ -75,14 +87,34 @@ def report(
         write_table(table_file, rows, notes)
         console.print(f"Wrote {table_file}")
 
-    if is_overview:
-        figure = plots.diagnostics(runs[0], x=X_COLUMNS[x])
-    else:
-        figure = plots.learning_curves(groups, X_COLUMNS[x])
-    with atomic_write(picture) as file:
-        figure.savefig(file, format=picture.suffix[1:].lower())
-    console.print(f"Wrote {picture}")
-    return picture
+    if picture:
+        from modularl_td3.reports import plots  # a slow import
+
+        if is_overview:
+            figure = plots.diagnostics(runs[0], x=X_COLUMNS[x])
+        else:
+            figure = plots.learning_curves(groups, X_COLUMNS[x], comparison.methods)
+        with atomic_write(picture) as file:
+            figure.savefig(file, format=picture.suffix[1:].lower())
+        console.print(f"Wrote {picture}")
+    frame = pd.DataFrame([_row(run, group, comparison) for group in groups for run in group.runs])
+    frame.attrs["summary"] = list(map(asdict, rows))
+    return frame
+
+
+def _row(run: RunRecord, group: Group, comparison: Comparison) -> dict[str, Any]:
+    row = {
+        "path": str(run.path),
+        "env": group.env,
+        "group": group.label,
+        "seed": run.settings.get("seed"),
+        "metric": group.metric,
+        "score": (score := group.score(run)),
+        "normalised": comparison.normalised(group.env, score),
+        "step": run.last_step,
+        "finished": run.finished,
+    }
+    return row | {name: value for name, value in run.settings.items() if name not in row}
 
 
 def _destination(file: str | Path, flag: str, formats: Sequence[str]) -> Path:

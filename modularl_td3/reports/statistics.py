@@ -1,9 +1,15 @@
 """Estimates over seeds, as Agarwal et al. (2021) recommend them for a handful of runs."""
 
+from collections.abc import Sequence
+from functools import cache
+
 import numpy as np
 from scipy import stats
 
 RESAMPLES = 9999
+ENDS = (2.5, 97.5)
+
+Tasks = Sequence[np.ndarray]  # for each task, the scores of its seeds
 
 
 def interquartile_mean(samples: np.ndarray, axis: int = 0) -> np.ndarray:
@@ -11,20 +17,41 @@ def interquartile_mean(samples: np.ndarray, axis: int = 0) -> np.ndarray:
     return stats.trim_mean(samples, 0.25, axis=axis)
 
 
-def bootstrap_interval(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The 95% percentile interval of the interquartile mean of [seeds, ...], for 2+ seeds.
+def bootstrap_interval(samples: np.ndarray) -> np.ndarray:
+    """The 95% percentile interval of the interquartile mean of [seeds, ...], as [2, ...].
 
-    Every call draws the same seeds, so a curve's band ends in the interval of its last values.
+    Every call draws the same ranks, so a curve's band ends in the interval of its last values.
     """
-    low, high = stats.bootstrap(
-        (samples,),
-        interquartile_mean,
-        n_resamples=RESAMPLES,
-        batch=500,
-        method="percentile",
-        rng=np.random.default_rng(0),
-    ).confidence_interval
-    return low, high
+    return np.percentile(np.sort(samples, 0).T @ _resampled_weights(len(samples)).T, ENDS, axis=-1)
+
+
+def pooled_interquartile_mean(tasks: Tasks) -> tuple[float, float, float]:
+    """Over the runs of all tasks, with its interval. Each task weighs the same."""
+    scores = np.concatenate(tasks)
+    order, counts = scores.argsort(), _resampled_counts(tasks, seed=0)
+    shares = np.hstack([one / len(one.T) / len(tasks) for one in counts])
+    observed, *resampled = _middle_half(shares[:, order]) @ scores[order]
+    return float(observed), *map(float, np.percentile(resampled, ENDS))  # type: ignore[return-value]
+
+
+def probability_of_improvement(tasks: Tasks, others: Tasks) -> tuple[float, float, float]:
+    """The mean over the tasks of `chance_of_beating`, with its interval."""
+    chances = []
+    counts = _resampled_counts(tasks, seed=0), _resampled_counts(others, seed=1)
+    for ours, theirs, our_counts, their_counts in zip(tasks, others, *counts, strict=True):
+        wins = (1 + np.sign(np.subtract.outer(ours, theirs))) / 2
+        chances.append((our_counts @ wins * their_counts).sum(-1) / wins.size)
+    observed, *resampled = np.mean(chances, axis=0)
+    return float(observed), *map(float, np.percentile(resampled, ENDS))  # type: ignore[return-value]
+
+
+def performance_profile(tasks: Tasks, thresholds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The share of a task's runs above each threshold, averaged over the tasks, and its band."""
+    pairs = zip(tasks, _resampled_counts(tasks, seed=0), strict=True)
+    shares = np.mean(
+        [(one > thresholds[:, None]) @ counts.T / len(one) for one, counts in pairs], 0
+    )
+    return shares[:, 0], np.percentile(shares[:, 1:], ENDS, axis=-1)
 
 
 def chance_of_beating(scores: np.ndarray, others: np.ndarray) -> tuple[float, float]:
@@ -47,3 +74,20 @@ def running_mean(values: np.ndarray, window: int) -> np.ndarray:
     window = max(1, min(window, len(values)))
     sums = np.convolve(values, np.ones(window))[: len(values)]
     return sums / np.minimum(np.arange(1, len(values) + 1), window)
+
+
+def _resampled_counts(tasks: Tasks, *, seed: int) -> list[np.ndarray]:
+    """For each task, how often each run is drawn: [1 + RESAMPLES, runs]. Row 0 is the sample."""
+    random, sizes = np.random.default_rng(seed), map(len, tasks)
+    return [np.vstack([np.ones(n), random.multinomial(n, [1 / n] * n, RESAMPLES)]) for n in sizes]
+
+
+@cache
+def _resampled_weights(seeds: int) -> np.ndarray:
+    return _middle_half(_resampled_counts([np.empty(seeds)], seed=0)[0][1:] / seeds)
+
+
+def _middle_half(shares: np.ndarray) -> np.ndarray:
+    """From the shares of sorted values, which sum to 1, to their weights in the trimmed mean."""
+    cut = shares.shape[-1] // 4 / shares.shape[-1]
+    return np.diff(shares.cumsum(-1).clip(cut, 1 - cut), prepend=cut) / (1 - 2 * cut)

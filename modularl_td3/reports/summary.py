@@ -3,16 +3,22 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import TypeVar
 
 from modularl_td3.errors import InputError
+from modularl_td3.reports.across_tasks import Method
 from modularl_td3.reports.run_groups import RETURNS, Group, RunRecord
 from modularl_td3.reports.statistics import (
     bootstrap_interval,
     chance_of_beating,
     interquartile_mean,
+    pooled_interquartile_mean,
+    probability_of_improvement,
 )
 
 FEW_SEEDS = 5
+
+Named = TypeVar("Named", Group, Method)
 
 
 @dataclass(frozen=True)
@@ -30,8 +36,10 @@ class Summary:
     beats_baseline: float | None
     p_value: float | None
     unfinished: int
-    best_run: str
-    best_score: float
+    best_run: str | None
+    best_score: float | None
+    beats_baseline_low: float | None = None
+    beats_baseline_high: float | None = None
 
 
 def summarise(groups: Sequence[Group], baseline: str | None, lowest: bool) -> list[Summary]:
@@ -44,6 +52,36 @@ def summarise(groups: Sequence[Group], baseline: str | None, lowest: bool) -> li
         rivals = list(members)
         base = rivals[0] if baseline is None else _named(rivals, baseline)
         rows += [_summary(group, None if group is base else base, lowest) for group in rivals]
+    return rows
+
+
+def summarise_methods(methods: Sequence[Method], baseline: str | None) -> list[Summary]:
+    """Return a row for each method, over all tasks."""
+    base = None if not methods else methods[0] if baseline is None else _named(methods, baseline)
+    rows = []
+    for method in methods:
+        seeds, rival = min(map(len, method.scores)), None if method is base else base
+        iqm, low, high = pooled_interquartile_mean(method.scores)
+        chances = probability_of_improvement(method.scores, rival.scores) if rival else (None,) * 3
+        has_interval = rival is not None and min(seeds, *map(len, rival.scores)) > 1
+        row = Summary(
+            env=f"all {len(method.groups)} tasks",
+            group=method.label,
+            metric=f"normalised {method.groups[0].metric}",
+            seeds=seeds,
+            iqm=iqm,
+            low=low if seeds > 1 else None,
+            high=high if seeds > 1 else None,
+            baseline=rival.label if rival else None,
+            beats_baseline=chances[0],
+            p_value=None,
+            unfinished=sum(not run.finished for group in method.groups for run in group.runs),
+            best_run=None,
+            best_score=None,
+            beats_baseline_low=chances[1] if has_interval else None,
+            beats_baseline_high=chances[2] if has_interval else None,
+        )
+        rows.append(row)
     return rows
 
 
@@ -96,7 +134,7 @@ def _summary(group: Group, baseline: Group | None, lowest: bool) -> Summary:
     )
 
 
-def _named(rivals: list[Group], name: str) -> Group | None:
+def _named(rivals: Sequence[Named], name: str) -> Named | None:
     found = [g for g in rivals if g.label == name] or [g for g in rivals if _is_named(g, name)]
     if len(found) > 1:
         names = " and ".join(repr(group.label) for group in found)
@@ -104,6 +142,6 @@ def _named(rivals: list[Group], name: str) -> Group | None:
     return found[0] if found else None
 
 
-def _is_named(group: Group, name: str) -> bool:
+def _is_named(group: Group | Method, name: str) -> bool:
     """Some words of a name will do, such as tau=0.01."""
     return {*name.split()} <= {*group.label.split()}

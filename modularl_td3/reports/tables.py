@@ -53,18 +53,26 @@ def _cells(row: Summary) -> list[str]:
 
 
 def _chance(row: Summary) -> str:
-    return f"{row.beats_baseline:.2f} (p = {row.p_value:.2g})"
+    if row.p_value is not None:
+        return f"{row.beats_baseline:.2f} (p = {row.p_value:.2g})"
+    ends = [
+        f"{end:.2f}" for end in (row.beats_baseline_low, row.beats_baseline_high) if end is not None
+    ]
+    return f"{row.beats_baseline:.2f}" + f" [{', '.join(ends)}]" * bool(ends)
 
 
 def _verdicts(rows: Sequence[Summary], lowest: bool) -> Iterator[str]:
     for (env, metric), members in groupby(rows, key=lambda row: (row.env, row.metric)):
         rivals = list(members)
-        yield f"On {env}, by the {'lowest' if lowest else 'highest'} {metric}:"
+        is_one_task = rivals[0].best_run is not None
+        if is_one_task or len(rivals) > 1:
+            yield f"On {env}, by the {'lowest' if lowest and is_one_task else 'highest'} {metric}:"
         for row in rivals:
             if row.baseline is not None:
                 yield f"  {row.group} beats {row.baseline} with probability {_chance(row)}"
-        best = (min if lowest else max)(rivals, key=lambda row: row.best_score)
-        yield f"  Best run, with {format_return(best.best_score)}: {shlex.quote(best.best_run)}"
+        best = (min if lowest else max)(rivals, key=lambda row: row.best_score or 0)
+        if best.best_run is not None and best.best_score is not None:
+            yield f"  Best run, with {format_return(best.best_score)}: {shlex.quote(best.best_run)}"
 
 
 def _csv(rows: Sequence[Summary]) -> str:
@@ -80,7 +88,7 @@ def _markdown(rows: Sequence[Summary], notes: Iterable[str]) -> str:
     lines = [[*headings], ["---:" if is_numeric else "---" for is_numeric in headings.values()]]
     for row in rows:
         versus = ["", ""] if row.baseline is None else [row.baseline, _chance(row)]
-        cells = zip([*_cells(row), *versus, row.best_run], headings.values(), strict=True)
+        cells = zip([*_cells(row), *versus, row.best_run or ""], headings.values(), strict=True)
         lines.append([cell if is_numeric else _literally(cell) for cell, is_numeric in cells])
     table = "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
     return table + "".join(f"\n{_literally(note)}\n" for note in notes)

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable, Mapping
 from numbers import Integral
 from pathlib import Path
-from typing import NamedTuple, SupportsFloat
+from typing import Any, SupportsFloat
 
 import numpy as np
 
@@ -77,8 +77,7 @@ class MetricsFile:
         if not self.path.exists():
             self._replace(self._columns, self._rows)
             return
-        contents = _read(self.path)
-        cells = {_heading(name): column for name, column in contents.cells.items()}
+        cells = {_heading(name): column for name, column in _cells(*_read(self.path)).items()}
         rows = [dict(zip(cells, row, strict=True)) for row in zip(*cells.values(), strict=True)]
         self._replace(["step", *cells, *self._columns], rows)
 
@@ -103,7 +102,7 @@ def read_metrics(path: str | Path) -> dict[str, np.ndarray]:
 
     The run may still be writing.
     """
-    return _read(Path(path)).numbers
+    return _read(Path(path))[1]
 
 
 def spreadsheet_text(text: str) -> str:
@@ -111,13 +110,9 @@ def spreadsheet_text(text: str) -> str:
     return f"'{text}" if text.lstrip("' ").startswith(FORMULA_STARTS) else text
 
 
-class _Contents(NamedTuple):
-    numbers: dict[str, np.ndarray]
-    cells: dict[str, list[str]]  # of every column, also a user's notes, as we would write them
-
-
-def _read(path: Path) -> _Contents:
-    from modularl_td3.storage.tables import numbers, read_table
+def _read(path: Path) -> tuple[Any, dict[str, np.ndarray]]:
+    """Return the table as text, with a user's notes, and its columns of numbers."""
+    from modularl_td3.storage.tables import numbers, plain_numbers, read_table
 
     table = read_table(path, COLUMNS, text=["*"])
     if _ends_in_half_a_row(path):
@@ -125,18 +120,23 @@ def _read(path: Path) -> _Contents:
     table = table.loc[:, (table.columns != "") | table.notna().any().to_numpy()]
     names = _names(path, list(table.columns))
     table.columns = names
-    texts = {name: table[name].fillna("").tolist() for name in names}
-    values = {name: numbers(table, name) for name in names if _is_metric(name, texts[name])}
+    values = {}
+    for name in names:
+        if (plain := plain_numbers(table, name)) is not None:
+            values[name] = plain
+        elif _is_metric(name, table[name].fillna("").tolist()):
+            values[name] = numbers(table, name)
     if (stepless := table.index[~np.isfinite(values["step"])]).size:
         raise InputError(f"{path}, row {stepless[0]} has no step. Remove that row.")
 
     order = np.argsort(values["step"], kind="stable")
-    for name, column in values.items():
-        texts[name] = list(map(_respelt, texts[name], column.tolist()))
-    return _Contents(
-        {name: column[order] for name, column in values.items()},
-        {name: [column[row] for row in order] for name, column in texts.items()},
-    )
+    return table.iloc[order], {name: column[order] for name, column in values.items()}
+
+
+def _cells(table: Any, values: dict[str, np.ndarray]) -> dict[str, list[str]]:
+    """Return every column as we would write it."""
+    texts = {name: table[name].fillna("").tolist() for name in table}
+    return texts | {k: list(map(_respelt, texts[k], one.tolist())) for k, one in values.items()}
 
 
 def _ends_in_half_a_row(path: Path) -> bool:

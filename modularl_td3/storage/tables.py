@@ -4,7 +4,7 @@ import csv
 import itertools
 import re
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -164,6 +164,8 @@ def numbers(table: pd.DataFrame, column: str) -> np.ndarray:
     cells = table[column]
     if isinstance(cells.dtype, np.dtype) and cells.dtype.kind in "biuf":
         return cells.to_numpy()
+    if (plain := plain_numbers(table, column)) is not None:
+        return plain
     text = cells.astype(object).fillna("").astype(str).str.strip().str.lower()
     text = text.str.replace("−", "-").replace(WORDS)
     decimal = table.attrs.get("decimal", ".")
@@ -186,14 +188,26 @@ def numbers(table: pd.DataFrame, column: str) -> np.ndarray:
         ) from None
 
 
+def plain_numbers(table: pd.DataFrame, column: str) -> np.ndarray | None:
+    """Return a column whose every cell is blank or as Python writes a number, and else None."""
+    with suppress(ValueError, TypeError):
+        if table.attrs.get("decimal", ".") == ".":
+            return table[column].to_numpy(object).astype(np.float64)
+    return None
+
+
 def _find_header(
     path: str | Path, head: list[str], expected: list[str]
 ) -> tuple[str, int, list[str], list[list[str]]]:
     """Return the separator, the number of rows above the header, its names and the rows below."""
     best, found = (0, 0), None
+    pieces = (re.escape(max(name.strip().split("*"), key=len)) for name in expected)
+    mentions = re.compile("|".join(pieces), re.IGNORECASE).search
     for separator in SEPARATORS:
         rows = list(csv.reader(head, delimiter=separator, skipinitialspace=True))
         for above, row in enumerate(rows):
+            if not mentions(separator.join(row)):
+                continue
             names = [cell.strip() for cell in row]
             if names and re.match(r"[#%]( |$)", names[0]) and (separator == " " or names[0][1:]):
                 names = [*names[0][1:].split(None, 0), *names[1:]]  # as numpy.savetxt marks it

@@ -13,10 +13,12 @@ from modularl_td3.errors import InputError
 from modularl_td3.learners.keepers import PolicyKeeper
 from modularl_td3.learners.pruning import ActorPruner
 from modularl_td3.modules.architecture import Architecture
+from modularl_td3.objectives.soft_update import SoftUpdate, target_names
 from modularl_td3.policies.discrete import Offsets
 from modularl_td3.policies.loading import ActorFactory
 from modularl_td3.replay.pipeline import Replay
 from modularl_td3.warm_start.anchor import Anchor
+from modularl_td3.warm_start.imitation import imitate
 
 Scalars = dict[str, Tensor]
 
@@ -125,9 +127,19 @@ class Replaying(Algorithm):
 class OffPolicy(Replaying):
     warmup_steps: int
     success_patience: int  # steps after which an empty success buffer is worth a warning
+    imitates: bool  # until the actor has taken over from a controller
+    compile: bool
+    is_behind: bool = False  # a plant that does not wait is far ahead, so updates are skipped
 
     def cut(self, num_envs: int) -> None:
         self.replay.cut(num_envs)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"imitates": True} if self.imitates else super().state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.imitates = state.get("imitates", False)
 
     def review(self, row: dict[str, float]) -> str | None:
         success = self.replay.success
@@ -144,7 +156,19 @@ class OffPolicy(Replaying):
         end = max(0, step - self.warmup_steps)
         # The keeper is not shown random actions.
         earned = self.keeper.release(batch, step) if start >= self.warmup_steps else end
-        return self._update(end - earned, end, step)
+        if self.imitates and step >= self.warmup_steps:
+            self._take_over()
+        return self._update(end if self.is_behind else end - earned, end, step)
+
+    def _take_over(self) -> None:
+        if self.anchor is not None:
+            self.anchor.holds = False
+        imitate(self.network, self.architecture, self.replay.main, compile=self.compile)
+        if self.anchor is not None:
+            self.anchor.move_to(self.network)
+        if target_names(loss := self.learner.loss):  # the critics have not learned yet
+            SoftUpdate(loss).init_()
+        self.imitates = False
 
 
 class Offline(Replaying):

@@ -9,6 +9,7 @@ from tensordict import TensorDict, TensorDictBase
 
 from modularl_td3.collectors.device import DeviceCollector
 from modularl_td3.collectors.pool import WorkerPool
+from modularl_td3.collectors.realtime import RealtimeCollector
 from modularl_td3.modules.history import HistoryWindow
 from modularl_td3.replay.steps import DONE, columns_of, end_episodes
 
@@ -16,7 +17,7 @@ from modularl_td3.replay.steps import DONE, columns_of, end_episodes
 class Experience:
     def __init__(
         self,
-        collector: DeviceCollector | WorkerPool,
+        collector: DeviceCollector | RealtimeCollector | WorkerPool,
         window: HistoryWindow | None,
         *,
         seed: int,
@@ -27,10 +28,22 @@ class Experience:
         self._last_done: torch.Tensor | None = None
 
     def collect(self, frames: int) -> TensorDictBase:
-        batch = self.collector.collect(frames)
+        return self._hold(self.collector.collect(frames))
+
+    def salvage(self) -> TensorDictBase | None:
+        """After `collect` has raised, keep the steps that came before the fault."""
+        batch = None if isinstance(self.collector, WorkerPool) else self.collector.unfinished
+        return None if batch is None else self._hold(batch)
+
+    def _hold(self, batch: TensorDictBase) -> TensorDictBase:
         self._held = batch if self._held is None else torch.cat([self._held, batch], dim=1)
         self._last_done = batch[DONE]
         return batch
+
+    def hand_over(self) -> None:
+        """Let the policy act, if a controller has done so until now."""
+        if not isinstance(self.collector, WorkerPool):
+            self.collector.controller = None
 
     def take(self) -> TensorDictBase:
         """Return the held steps as one [env, time] batch, with their next windows."""
@@ -51,7 +64,7 @@ class Experience:
         seed = int(np.random.SeedSequence([self._seed, step]).generate_state(1)[0] >> 1)
         if function is not None:
             return self.collector.lend(function, seed)
-        if isinstance(self.collector, DeviceCollector):  # workers have done so as they loaded
+        if not isinstance(self.collector, WorkerPool):  # workers have done so as they loaded
             self.collector.set_seed(seed)
         return None
 

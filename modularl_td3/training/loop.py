@@ -10,14 +10,15 @@ from torchrl.checkpoint import GlobalRNGState
 
 from modularl_td3 import devices
 from modularl_td3.collectors.pool import WorkerPool
+from modularl_td3.collectors.realtime import RealtimeCollector
 from modularl_td3.console import console
-from modularl_td3.errors import LEARNING_FIX, InputError, NotFinite, RunError
+from modularl_td3.errors import LEARNING_FIX, SAVED, InputError, NotFinite, RunError
 from modularl_td3.generators import restore_generators
 from modularl_td3.settings.run import RunSettings
 from modularl_td3.storage import versions
 from modularl_td3.storage.checkpoints import Checkpoints
 from modularl_td3.storage.folder import resume_command
-from modularl_td3.training.algorithms import Algorithm, Scalars
+from modularl_td3.training.algorithms import Algorithm, OffPolicy, Scalars
 from modularl_td3.training.experience import Experience
 from modularl_td3.training.monitor import Monitor
 from modularl_td3.training.progress import Progress
@@ -26,6 +27,8 @@ from modularl_td3.training.run import Run
 from modularl_td3.training.signals import DeferredSignals
 
 Callback = Callable[[Run], object]
+
+MOST_STEPS_BEHIND = 1000  # of a plant that does not wait; beyond that, updates are skipped
 
 
 class Loop:
@@ -51,6 +54,9 @@ class Loop:
         self._num_envs = experience.collector.num_envs if experience else 1
         keys = [entry.key for entry in algorithm.architecture.observations]
         self._monitor = Monitor(self._num_envs, keys, self._device, compile=settings.compile)
+        collector = experience.collector if experience else None
+        self._realtime = collector if isinstance(collector, RealtimeCollector) else None
+        self._last_row = (0, 0)  # its step, and the updates by then
         self._pending = 0  # steps that have been taken, and not yet learned from
         self._lends = experience is not None and not settings.eval_envs
         self._awaits_an_end = False  # of an episode, to evaluate on the envs that collect
@@ -80,7 +86,7 @@ class Loop:
                     if callback is not None:
                         self._call_back(callback, signals)
                     if (signals.received or run.stopping) and run.step < settings.steps:
-                        self._save()
+                        self._stop()
                         console.print(f"Stopped and saved. Go on with: {resume_command(run.path)}")
                         return
             if self._has_steps_left():
@@ -101,13 +107,22 @@ class Loop:
             callback(self.run)
         except BaseException:
             if not signals.is_urgent:
-                self._save()
+                self._stop()
             raise
+
+    def _stop(self) -> None:
+        if self._realtime:  # the plant is some steps ahead
+            self._realtime.pause()
+            if self._realtime.backlog:
+                self._take_steps(self._realtime.backlog)
+        self._save()
 
     def _advance(self) -> None:
         settings, size = self.settings, self.settings.frames_per_batch or 1
         left = settings.steps - self.run.step
         frames = min(size - self.run.step % size, left + -left % self._num_envs)
+        if self.experience and not self._is_controlled():
+            self.experience.hand_over()
         while frames > 0:
             self._take_steps(some := self._num_envs if self._awaits_an_end else frames)
             if (frames := frames - some) and self._may_evaluate():
@@ -121,13 +136,17 @@ class Loop:
         if is_short:
             self._save()
         self._pending = 0
+        if self._realtime and isinstance(self.algorithm, OffPolicy):
+            self.algorithm.is_behind = self._realtime.backlog > MOST_STEPS_BEHIND
         learned = self.algorithm.learn(self.experience and self.experience.take(), start, step)
         for metrics in learned:
             self._watch(metrics)
         if not devices.is_accelerator(self._device):  # which a check would stall
             self._monitor.check()
 
-        self._awaits_an_end |= is_due(settings.eval_every)
+        self._awaits_an_end |= is_due(settings.eval_every) and not self._is_controlled()
+        if self._realtime:
+            self._realtime.stops_at_an_end = self._awaits_an_end and self._lends
         evaluate = self._awaits_an_end and (is_last or self._may_evaluate())
         if evaluate or is_due(settings.log_every):
             self._log(evaluate=evaluate)
@@ -137,7 +156,13 @@ class Loop:
         elif is_last or is_due(settings.checkpoint_every) or self._has_reached_return():
             self._save()
 
+    def _is_controlled(self) -> bool:
+        """Whether the user's controller still acts. The untrained policy must then not."""
+        return isinstance(self.algorithm, OffPolicy) and self.algorithm.imitates
+
     def _may_evaluate(self) -> bool:
+        if self._realtime and self._lends and not self._realtime.is_idle:
+            return False
         return not (self._lends and self.experience) or self.experience.has_ended_an_episode()
 
     def _watch(self, metrics: Scalars) -> None:
@@ -158,7 +183,7 @@ class Loop:
                 raise RunError(f"At step {step:,}, {error}") from None
             except Exception as error:
                 if not (isinstance(error, RunError) and isinstance(collector, WorkerPool)):
-                    self._save_from_a_broken_batch(collector.restorable)
+                    self._save_from_a_broken_batch(self.experience, error)
                     raise
                 self._save()  # a pool's state is that of its last whole batch
                 raise RunError(f"{error}\nGo on with: {resume_command(self.run.path)}") from error
@@ -166,22 +191,34 @@ class Loop:
         self.run.step += frames
         self._pending += frames
 
-    def _save_from_a_broken_batch(self, is_restorable: bool) -> None:
-        """An env that a resume resets anyway costs no earlier step, which a robot's user needs.
+    def _save_from_a_broken_batch(self, experience: Experience, error: Exception) -> None:
+        """An env that a resume resets anyway costs no earlier step, which a plant's user needs.
 
         One that could be restored is by now ahead of the run, so its last checkpoint stands.
         """
         with suppress(InputError, RunError):  # the first fault is the one to show
-            if is_restorable:
+            if experience.collector.restorable:
                 self._check()
                 self._records.save_policy(self.run.step)
-            else:
-                self._save()
+                return
+            if (batch := experience.salvage()) is not None:
+                self._monitor.watch_batch(batch, self.run.step + batch.numel())
+                self.run.step += batch.numel()
+                self._pending += batch.numel()
+            self._save()
+            error.add_note(
+                f"{SAVED} {self.run.step:,}. Go on with: {resume_command(self.run.path)}"
+            )
 
     def _log(self, *, evaluate: bool) -> None:
         self._check()
         row = self._monitor.take()
         row |= self.experience.collector.take_info() if self.experience else {}
+        if self._realtime:
+            (step, updates), now = self._last_row, self.algorithm.learner.critic_updates
+            row["update_ratio"] = (now - updates) / max(1, self.run.step - step)
+            self._last_row = (self.run.step, now)
+            self._realtime.stops_at_an_end &= not evaluate
         if evaluate:
             self._awaits_an_end = False
             try:
@@ -231,6 +268,7 @@ class Loop:
         step = self.run.step = self._saved_step = state["step"]
         self._latest_return = state.get("latest_return")
         self.algorithm.load_state_dict(state["algorithm"])
+        self._last_row = (step, self.algorithm.learner.critic_updates)
         self._monitor.load_state_dict(state["monitor"])
         self._pending, self._awaits_an_end = state["pending"], state["awaits_an_end"]
         if self.experience and not self.experience.load_state_dict(state) and step:

@@ -46,6 +46,7 @@ class Run:
         seed: int,
         device: torch.device,
         envs_at_once: int,
+        compile: bool,
     ) -> None:
         self.path = path
         self.step = 0
@@ -55,7 +56,7 @@ class Run:
             algorithm.replay.main if isinstance(algorithm, Replaying) else None
         )
         self._algorithm, self._env, self._seed, self._device = algorithm, env, seed, device
-        self._envs_at_once = envs_at_once
+        self._envs_at_once, self._compile = envs_at_once, compile
         # While the run goes on, this calls a function with the envs that collect.
         self.lend: Callable[[Callable[..., Score]], Score] | None = None
         self._latest_copy: Policy | None = None
@@ -71,8 +72,7 @@ class Run:
         builds the network anew, so keep it in a variable in a control loop.
         """
         policy = self._copy_of_policy()
-        if self._latest_copy is not None:
-            take_over_episodes(policy, self._latest_copy)
+        take_over_episodes(policy, self._latest_copy, compile=self._compile)
         self._latest_copy = policy
         return policy
 

@@ -27,7 +27,7 @@ class Anchor(nn.Module):
     def __init__(self, actor: nn.Module, spaces: Architecture, *, updates: int) -> None:
         super().__init__()
         self.original: Any = copy.deepcopy(actor).requires_grad_(False).eval()
-        self.updates = updates
+        self.updates, self.holds = updates, True
         low, high = map(
             next(actor.parameters()).new_tensor, (spaces.action_low, spaces.action_high)
         )
@@ -37,6 +37,10 @@ class Anchor(nn.Module):
         # On the actor, since a loss need not say where it calls that.
         self._hook = actor.register_forward_hook(self._watch)
 
+    def move_to(self, actor: nn.Module) -> None:
+        self.original.load_state_dict(actor.state_dict())
+        self.holds = True
+
     def loosen(self, updates_so_far: int) -> None:
         doublings = updates_so_far / self.updates
         if doublings < DOUBLINGS:
@@ -45,7 +49,11 @@ class Anchor(nn.Module):
             self._hook.remove()
 
     def _watch(self, actor: nn.Module, inputs: object, pair: object) -> None:
-        if isinstance(pair, TensorDictBase) and (action := pair["action"]).requires_grad:
+        if (
+            self.holds
+            and isinstance(pair, TensorDictBase)
+            and (action := pair["action"]).requires_grad
+        ):
             state = pair.select(*self.original.in_keys).detach()
             distance = (action.detach() - self.original(state)["action"]) / self.half_range
             action.register_hook(partial(self._pulled_back, distance))

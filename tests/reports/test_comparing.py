@@ -12,7 +12,7 @@ from modularl_td3.reports import plots
 from modularl_td3.reports.report import report
 from modularl_td3.reports.run_groups import find_runs, group_runs
 from modularl_td3.reports.summary import summarise
-from tests.reports.table import rows
+from tests.reports.table import drawn, rows
 
 ODD_NAMES = ["a:fire:b", "$_$", "[bold]x[/]", "=1+1", "-x", "_τ|*a* <b>`c`&amp;\\", 'a,"b"']
 
@@ -100,11 +100,11 @@ def test_evaluation_and_training_returns_are_never_pooled(add_run):
 @pytest.mark.parametrize("metric", ["eval_success_rate", "info/$_$"])
 def test_any_metric(add_run, capsys, metric):
     add_run([0, 0.25], metric), add_run([0, 0.75], metric, seed=1), add_run([1, 1], seed=2)
-    picture = report("runs", "curves.svg", metric=metric)
+    picture = drawn("runs", "curves.svg", metric=metric)
     text = capsys.readouterr().out
     assert rows(text) == [f"Task-v0 td3 2 0.5 [0.25, 0.75] {metric}"]
     assert f"runs/2 has no {metric} and is left out" in text
-    assert metric in picture.read_text()
+    assert metric in picture
 
 
 def test_labels_keep_apart_what_the_settings_cannot(add_run):
@@ -130,7 +130,7 @@ def test_a_run_that_reached_its_return_is_finished(add_run):
 
 def test_runs_on_a_dataset_have_no_env_and_no_return(add_run, capsys):
     offline = {"column": "held_out_loss", "env": None, "dataset": "logs/Task.npz"}
-    assert "held_out_loss" in report(add_run([3, 2], **offline), "one.svg").read_text()
+    assert "held_out_loss" in drawn(add_run([3, 2], **offline), "one.svg")
     add_run([3, 4], seed=1, **offline)
     with pytest.raises(InputError, match=r"any environment.* one of .*held_out_loss"):
         report("runs")
@@ -152,7 +152,7 @@ def test_text_stays_text(add_run, capsys):
     names = [*ODD_NAMES, "red\x1b[31m\n"]
     shown = [*ODD_NAMES, r"red\x1b[31m\n"]
     folders = [add_run([1, 2], folder=f"runs{index}") for index in range(len(names))]
-    picture = report(folders, "curves.svg", labels=names, table="table.csv").read_text()
+    picture = drawn(folders, "curves.svg", labels=names, table="table.csv")
     assert [row.split(" 1 2 ")[0] for row in rows(capsys.readouterr().out)] == [
         f"Task-v0 {name}" for name in shown
     ]

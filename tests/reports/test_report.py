@@ -1,4 +1,5 @@
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,17 +13,18 @@ from modularl_td3.reports.statistics import bootstrap_interval
 from modularl_td3.storage.metrics_file import MetricsFile
 from modularl_td3.storage.settings_file import read_settings
 from tests.recipes.runs import ROOT
-from tests.reports.table import rows
+from tests.reports.table import drawn, rows
 
 
 def test_seeds_are_pooled_into_an_interquartile_mean(add_run, capsys):
     for seed, final in enumerate([-500, 20, 40, 1000]):
         path = add_run([0, final], seed=seed, eval_every=seed, compile=bool(seed))
-    picture = report(["runs", path])  # the run given twice counts once
+    frame = report(["runs", path], "report.png")  # the run given twice counts once
     text = capsys.readouterr().out
     assert re.fullmatch(r"Task-v0 td3 4 30\.0 \[-500\.0, 1000\.0\] eval_return", *rows(text))
     assert "fewer than 5 seeds" in text
-    assert picture.name == "report.png" and picture.read_bytes().startswith(b"\x89PNG")
+    assert Path("report.png").read_bytes().startswith(b"\x89PNG")
+    assert frame[["seed", "score"]].to_numpy().tolist() == [[0, -500], [1, 20], [2, 40], [3, 1000]]
 
 
 def test_the_table_is_honest_about_thin_evidence(add_run, capsys):
@@ -114,9 +116,9 @@ def test_names_are_drawn_as_typed(add_run):
     name = 'cost, "$_$"'
     path = add_run([1, 2], recipe="_own:Recipe", env_kwargs={"unit": "$_$"})
     MetricsFile(path / "metrics.csv").append({"step": 300, name: 0.5})
-    assert name in report(path, "one.svg").read_text()
+    assert name in drawn(path, "one.svg")
     add_run([1, 2])
-    assert "_own:Recipe env_kwargs.unit=$_$" in report("runs", "both.svg").read_text()
+    assert "_own:Recipe env_kwargs.unit=$_$" in drawn("runs", "both.svg")
 
 
 def test_the_interval_agrees_with_a_plain_bootstrap_and_repeats():
@@ -138,7 +140,7 @@ def test_a_run_that_has_ended_keeps_its_last_value_in_the_curves(add_run):
 
 
 def test_one_run_gets_a_panel_for_each_column_with_values(add_run):
-    picture = report(add_run([1, 2]), "run.svg").read_text()
+    picture = drawn(add_run([1, 2]), "run.svg")
     assert "loss_actor" in picture and "eval_return" in picture
     assert "entropy" not in picture
 

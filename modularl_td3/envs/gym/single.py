@@ -1,6 +1,7 @@
 """A list of plain Gymnasium environments, stepped one after the other."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import gymnasium as gym
@@ -36,7 +37,24 @@ class GymnasiumEnvs(GymnasiumAdapter):
         )
         self.envs = list(envs)
         self._pending_seeds: dict[int, int] = {}  # Gymnasium takes a seed only with a reset
+        self.applied_key: str | None = None
+        self.applied = np.zeros(self._action_shape, np.float32)
         self.is_closed = False
+
+    def record_applied_actions(self, key: str) -> None:
+        """From now on, `applied` has the action that each step's info gives under `key`."""
+        self.applied_key = key
+
+    def controlled(self, controller: Callable[[Any], Any]) -> np.ndarray:
+        """Return what a function of Gymnasium's observation does in each env, within the bounds."""
+        actions, space = np.zeros_like(self.applied), self._action_space
+        for row, env in enumerate(self.envs):
+            arrays = (array[row] for array in self.observations.values())
+            action = controller(_assembled(env.observation_space, arrays))
+            actions[row] = self._as_action(action, "The controller's action").clip(
+                space.low, space.high
+            )
+        return actions
 
     def step_arrays(self, actions: np.ndarray) -> bool:
         actions = self._in_space(actions)
@@ -51,6 +69,8 @@ class GymnasiumEnvs(GymnasiumAdapter):
             self.rewards[row] = reward
             self.terminations[row], self.truncations[row] = terminated, truncated
             self._write(row, observation)
+            if self.applied_key is not None:
+                self.applied[row] = self._applied(info)
             scalars = scalars_of(info) if info and isinstance(info, Mapping) else {}
             self.info_means.add(scalars)
             if terminated or truncated:
@@ -105,6 +125,30 @@ class GymnasiumEnvs(GymnasiumAdapter):
             for env in self.envs:
                 env.close()
 
+    def _applied(self, info: Any) -> np.ndarray:
+        key, space = self.applied_key, self._action_space
+        if key not in (info or ()):
+            raise InputError(
+                f"applied_action is {key!r}, but a step's info has only {list(info or ())}. "
+                "Return it in every step's info."
+            )
+        action = self._as_action(info[key], f"info[{key!r}]")
+        if (
+            abs(action - action.clip(space.low, space.high)) > 1e-5 * (space.high - space.low)
+        ).any():
+            raise InputError(
+                f"info[{key!r}] is {action}, which is outside {space}. Give it in the actions' "
+                "units, and let the space hold all that the plant can get."
+            )
+        return action
+
+    def _as_action(self, value: Any, name: str) -> np.ndarray:
+        shape = self._action_shape[1:]
+        with suppress(ValueError, TypeError):
+            if np.isfinite(action := np.asarray(value, np.float32).reshape(shape)).all():
+                return action
+        raise InputError(f"{name} is {value!r}, but must be finite numbers of shape {list(shape)}.")
+
     def _render(self) -> Any:
         return self.envs[0].render()
 
@@ -112,3 +156,14 @@ class GymnasiumEnvs(GymnasiumAdapter):
         # seed + row, as in Gymnasium's vector envs
         rows = range(self.num_envs)
         self._pending_seeds = {} if seed is None else {row: seed + row for row in rows}
+
+
+def _assembled(space: Any, arrays: Iterator[np.ndarray]) -> Any:
+    """Turn one env's arrays back into the observation that they came from."""
+    if isinstance(space, gym.spaces.Dict):
+        return {name: _assembled(part, arrays) for name, part in space.items()}
+    if isinstance(space, gym.spaces.Tuple):
+        return tuple(_assembled(part, arrays) for part in space)
+    if isinstance(space, gym.spaces.Discrete):
+        return space.start + next(arrays).argmax()
+    return next(arrays).astype(space.dtype).reshape(space.shape)

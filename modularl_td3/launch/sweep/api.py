@@ -43,7 +43,7 @@ def sweep(
     is missing. A script must make it under `if __name__ == "__main__":`.
 
     Args:
-        env: What `train` takes, or None if the grid has "env".
+        env: What `train` takes, a list of them, or None if the grid has "env".
         seeds: The seeds that each combination is trained with.
         grid: For a setting, or an entry such as "env_kwargs.g", the values to try.
         jobs: The runs at once. By default, as many as there are cores for.
@@ -80,6 +80,10 @@ def run_sweep(
         raise InputError(f"jobs is {jobs!r}, but must be a whole number that is above 0.")
     address = settings_of(Recipe)["ray_address"].convert((from_file | given).get("ray_address"))
     from_file, given = (without(layer, ["ray_address"]) for layer in (from_file, given))
+    if isinstance(given.get("env"), list | tuple) and isinstance(grid or {}, Mapping):
+        if "env" in (grid or {}):
+            raise InputError("env is both in the grid and given beside it. Drop one of them.")
+        grid, given = {**(grid or {}), "env": given["env"]}, without(given, ["env"])
     runs = plan(from_file, given, seeds, {} if grid is None else grid)
     recipes = dict(runs)
     shared = without(from_file, grid or {}) | given
