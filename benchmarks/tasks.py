@@ -1,29 +1,27 @@
 """The tasks that the learning benchmarks use, and the score over four of them."""
 
-from dataclasses import dataclass, field
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
-
-@dataclass(frozen=True)
-class Task:
-    env: str
-    env_kwargs: dict[str, Any] = field(default_factory=dict)
-
-
-# As in the papers, whose Ant neither observes contact forces nor pays for them.
-WITHOUT_CONTACTS = {"include_cfrc_ext_in_observation": False, "contact_cost_weight": 0}
 TASKS = {
-    "HalfCheetah": Task("HalfCheetah-v5"),
-    "Hopper": Task("Hopper-v5"),
-    "Walker2d": Task("Walker2d-v5"),
-    "Ant": Task("Ant-v5", WITHOUT_CONTACTS),
-    "plain-Ant": Task("Ant-v5"),
-    "LunarLander": Task("LunarLanderContinuous-v3"),
-    "finger-spin": Task("shimmy:dm_control/finger-spin-v0"),
-    "motor-current": Task("benchmarks.tasks:motor_current()"),
+    "HalfCheetah": "HalfCheetah-v5",
+    "Hopper": "Hopper-v5",
+    "Walker2d": "Walker2d-v5",
+    "Ant": "benchmarks.tasks:AntWithoutContacts-v5",
+    "LunarLander": "LunarLanderContinuous-v3",
+    "finger-spin": "shimmy:dm_control/finger-spin-v0",
+    "motor-current": "benchmarks.tasks:motor_current()",
 }
+# As in the papers, whose Ant neither observes contact forces nor pays for them.
+if "AntWithoutContacts-v5" not in gym.registry:
+    gym.register(
+        "AntWithoutContacts-v5",
+        gym.spec("Ant-v5").entry_point,
+        max_episode_steps=1000,
+        kwargs={"include_cfrc_ext_in_observation": False, "contact_cost_weight": 0},
+    )
 # TD3's returns after 1,000,000 steps, from its published results on the v4 tasks.
 SCORE_OF_ONE = {"HalfCheetah": 10_574, "Hopper": 3226, "Walker2d": 3946, "Ant": 3942}
 

@@ -91,6 +91,8 @@ TOPICS: dict[str, dict[str, str]] = {
     "environments": {
         "make_env": "",
         "TensorEnv": "initial_state transition observe",
+        "MuJoCoEnv": "observe rewards terminated privileged initial_state update_state randomize "
+        "apply_action load_model joint body site sensor parameter",
         "DeviceCollector": f"collect reset set_seed take_info {STATE} shutdown",
     },
     "recipes": {

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from modularl_td3.importing import without_collecting
+from modularl_td3.requirements import blaming_old_releases
 
 _STUB = Path(__file__).with_suffix(".pyi").read_text(encoding="utf-8")
 _HOMES = {name: home for home, name in re.findall(r"from (\S+) import (\w+)", _STUB)}
@@ -23,7 +24,8 @@ __all__ = sorted(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    with nullcontext() if _HOMES[name] in sys.modules else without_collecting():
+    is_new = _HOMES[name] not in sys.modules
+    with blaming_old_releases(), without_collecting() if is_new else nullcontext():
         return getattr(import_module(_HOMES[name]), name)
 
 

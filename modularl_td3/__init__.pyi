@@ -3,6 +3,7 @@ from modularl_td3.collectors.device import DeviceCollector as DeviceCollector
 from modularl_td3.datasets.estimation import estimate_return as estimate_return
 from modularl_td3.datasets.loading import load_transitions as load_transitions
 from modularl_td3.envs.make import make_env as make_env
+from modularl_td3.envs.mujoco.env import MuJoCoEnv as MuJoCoEnv
 from modularl_td3.envs.tensor_env import TensorEnv as TensorEnv
 from modularl_td3.errors import InputError as InputError
 from modularl_td3.errors import RunError as RunError

@@ -8,6 +8,8 @@ from torch import Tensor
 from modularl_td3.errors import InputError
 from modularl_td3.internals.pytorch import copy_each
 
+DRIVERS = {"12": 525, "13": 580}  # the oldest for each major release, from NVIDIA's release notes
+
 
 def resolve_device(device: torch.device | str) -> torch.device:
     """Return the device with its index filled in, or say why this machine cannot use it."""
@@ -18,12 +20,24 @@ def resolve_device(device: torch.device | str) -> torch.device:
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise InputError(
             f"device is '{device}', but PyTorch finds {torch.cuda.device_count()} CUDA GPUs here. "
-            "Use 'cpu', or check the driver and that this is a CUDA build of PyTorch."
+            f"{_needed_driver()}Or use 'cpu'."
         )
     try:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"device is '{device}', which cannot be used here. Use 'cpu'.") from error
+        reason = " ".join(str(error).split())[:300]
+        raise InputError(
+            f"device is '{device}', which cannot be used here. PyTorch says: {reason} "
+            f"{_needed_driver() if device.type == 'cuda' else ''}Or use 'cpu'."
+        ) from error
+
+
+def _needed_driver() -> str:
+    if not (build := torch.version.cuda):
+        return "This build of PyTorch has no CUDA: install one that has. "
+    driver = DRIVERS.get(build.partition(".")[0])
+    needs = f"NVIDIA driver {driver} or later" if driver else "a recent NVIDIA driver"
+    return f"This PyTorch is built for CUDA {build}, which needs {needs}. Check nvidia-smi. "
 
 
 def is_accelerator(device: torch.device) -> bool:

@@ -38,7 +38,7 @@ def run_on(core: int, path: Path, **job: object) -> None:
             raise WorkerError(f"A run failed. Its output is in {log}.")
 
 
-def main(minutes: float = 2, seeds: tuple[int, ...] = (0, 1, 2), out: Path = RESULTS) -> None:
+def main(minutes: float = 10, seeds: tuple[int, ...] = (0,), out: Path = RESULTS) -> None:
     """Give each contender the same time on each task, then tabulate and plot.
 
     Args:

@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -13,18 +14,18 @@ import gymnasium as gym
 import numpy as np
 
 from benchmarks.peers import workload
-from benchmarks.tasks import TASKS, Task
+from benchmarks.tasks import TASKS
 
 MARKS = 6  # evaluations, evenly spread over the time
 EPISODES = 5
 EVALUATION_SEED = 1_000_000
-SBX_WARMUP_STEPS = 10_000  # as RL Zoo has it for these tasks, and as `td3` does
+PEERS_WARMUP_STEPS = 10_000  # as RL Zoo has it for these tasks, and as `td3` does
 
 Predict = Callable[[np.ndarray], np.ndarray]
 
 
 class Stopwatch:
-    def __init__(self, task: Task, started: float, seconds: float) -> None:
+    def __init__(self, task: str, started: float, seconds: float) -> None:
         self._task, self._started, self._between = task, started, seconds / MARKS
         self.rows: list[dict[str, float]] = []
 
@@ -38,7 +39,7 @@ class Stopwatch:
         return len(self.rows) < MARKS
 
     def _mean(self, predict: Predict) -> float:
-        envs = gym.make_vec(self._task.env, EPISODES, "sync", **self._task.env_kwargs)
+        envs = gym.make_vec(self._task.rpartition(":")[2], EPISODES, "sync")
         observations, _ = envs.reset(seed=EVALUATION_SEED)
         returns, running = np.zeros(EPISODES), np.ones(EPISODES, bool)
         while running.any():
@@ -48,7 +49,7 @@ class Stopwatch:
         return float(returns.mean())
 
 
-def train_ours(recipe: str, task: Task, seed: int, watch: Stopwatch) -> None:
+def train_ours(recipe: str, task: str, seed: int, watch: Stopwatch) -> None:
     import modularl_td3
 
     def callback(run: Any) -> None:
@@ -56,25 +57,26 @@ def train_ours(recipe: str, task: Task, seed: int, watch: Stopwatch) -> None:
             run.stop()
 
     with TemporaryDirectory() as out:
-        settings = {"steps": workload.ENDLESS, "eval_every": 0, "threads": 1, **vars(task)}
+        settings = {"steps": workload.ENDLESS, "eval_every": 0, "threads": 1, "env": task}
         modularl_td3.train(recipe=recipe, seed=seed, out=out, callback=callback, **settings)
 
 
-def train_sbx(name: str, task: Task, seed: int, watch: Stopwatch) -> None:
-    """SBX's defaults, but for a warm-up and for chunks of updates, which make it faster."""
-    import sbx
+def train_peer(name: str, task: str, seed: int, watch: Stopwatch) -> None:
+    """The library's defaults, but for a warm-up and for chunks of updates, which are faster."""
     from stable_baselines3.common.noise import NormalActionNoise
 
-    from benchmarks.peers.sbx_td3 import configure_jax
+    library, name = name.split(":")
+    if library == "sbx":
+        from benchmarks.peers.sbx_td3 import configure_jax
 
-    configure_jax(workload.Job("sbx", "usual", "cpu", threads=1))
-    env = gym.make(task.env, **task.env_kwargs)
+        configure_jax(workload.Job("sbx", "usual", "cpu", threads=1))
+    env = gym.make(task)
     settings: dict[str, Any] = {"train_freq": workload.CHUNK, "gradient_steps": workload.CHUNK}
     if name == "TD3":
         sigma = np.full(env.action_space.shape, workload.EXPLORATION_NOISE)
         settings["action_noise"] = NormalActionNoise(np.zeros_like(sigma), sigma)
-    algorithm = getattr(sbx, name)
-    model = algorithm("MlpPolicy", env, learning_starts=SBX_WARMUP_STEPS, seed=seed, **settings)
+    algorithm = getattr(import_module(library), name)
+    model = algorithm("MlpPolicy", env, learning_starts=PEERS_WARMUP_STEPS, seed=seed, **settings)
 
     def predict(observations: np.ndarray) -> np.ndarray:
         return model.predict(observations, deterministic=True)[0]
@@ -83,10 +85,10 @@ def train_sbx(name: str, task: Task, seed: int, watch: Stopwatch) -> None:
 
 
 CONTENDERS = {
-    "td3-modern": (train_ours, "td3-modern"),
-    "td3": (train_ours, "td3"),
-    "SBX-TD3": (train_sbx, "TD3"),
-    "SBX-SAC": (train_sbx, "SAC"),
+    **{name: (train_ours, name) for name in ("td3-cross", "td3-modern", "td3", "td7", "fast-td3")},
+    "SBX-TD3": (train_peer, "sbx:TD3"),
+    "SBX-SAC": (train_peer, "sbx:SAC"),
+    "SB3-TD3": (train_peer, "stable_baselines3:TD3"),
 }
 
 

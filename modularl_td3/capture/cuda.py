@@ -14,8 +14,9 @@ from modularl_td3.capture.fixed_memory import as_function
 from modularl_td3.capture.trace import Trace, as_traced
 from modularl_td3.console import quietly, working
 from modularl_td3.internals import inductor
+from modularl_td3.internals.pytorch import register_generator
 
-WARM_UP_RUNS = 3
+WARM_UP_RUNS = 2
 
 Step = Callable[[], list[Tensor]]
 
@@ -51,10 +52,13 @@ def compile_for_cuda(
                 for _ in range(WARM_UP_RUNS):  # autotuning and cuBLAS settle before capture
                     step()
                     trace.undo()  # or a cursor would run past the end of what it indexes
+                with _without_synchronising():  # which would abort the capture, and spoil the RNG
+                    step()
+                trace.undo()
                 lane, graph = _lanes.setdefault(stream, _Lane()), torch.cuda.CUDAGraph()
                 lane.graphs.append((graph, step))
                 for generator in set(trace.generators):
-                    graph.register_generator_state(generator)
+                    register_generator(graph, generator)
                 # By default a CUDA call in any other thread would spoil the capture.
                 capture = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
                 with garbage_collection_paused(), capture:
@@ -95,6 +99,17 @@ def _switched_to(stream: torch.cuda.Stream) -> Iterator[None]:
             yield
     finally:
         before.wait_stream(stream)
+
+
+@contextmanager
+def _without_synchronising() -> Iterator[None]:
+    before = torch.cuda.get_sync_debug_mode()
+    with quietly():
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
 
 
 def _require_noise_on(device: torch.device, trace: Trace) -> None:

@@ -52,8 +52,11 @@ def as_graph(tracer: Tracer, kept: dict[Source, Tensor]) -> Trace:
             nodes[value] = graph.call_function(getitem, (whole, value.path[-1]))
         return nodes[value]
 
+    homes = {one.device for one in (*arguments, *tracer.constants) if isinstance(one, Tensor)}
     for number, (operation, args, kwargs) in enumerate(tracer.operations):
         named = {name: node(value) for name, value in kwargs.items()}
+        if number in tracer.scalars and len(homes) == 1:
+            named["device"] = next(iter(homes))
         nodes[Source("result", number)] = graph.call_function(operation, tuple(node(args)), named)
     graph.output(tuple(node(tracer.results)))
 

@@ -34,6 +34,7 @@ class Tracer:
         self.operations: list[tuple[Any, list, dict[str, Any]]] = []
         self.results: list[Source] = []
         self.constants: list[Any] = []  # the tensors and generators from outside
+        self.scalars: set[int] = set()  # the operations that make a number a tensor
         self._numbers: dict[Any, int] = {}  # of the constants, by what tells them apart
         self._sources = WeakIdKeyDictionary()  # of each tensor, with its memory at that time
         self._made: WeakKeyDictionary[UntypedStorage, tuple[Source, tuple]] = WeakKeyDictionary()
@@ -76,8 +77,7 @@ class Tracer:
                 return composite(*args, **kwargs)
         inputs = _storages([args, kwargs])
         if operation is aten.lift_fresh.default:  # of `torch.tensor`, which each run must copy
-            literal = self._constant(args[0].clone(), (_view(args[0]), repr(args[0].tolist())))
-            self.operations.append((aten.lift_fresh_copy.default, [literal], {}))
+            self._note_literal(args[0])
             self._remember(args[0], Source("result", len(self.operations) - 1), set())
             return operation(*args, **kwargs)
 
@@ -96,6 +96,16 @@ class Tracer:
         if reads_values and not self._from_arguments.isdisjoint(inputs):
             self._from_arguments |= _storages(result) | changed
         return result
+
+    def _note_literal(self, tensor: Tensor) -> None:
+        if tensor.ndim or not tensor.is_cpu:
+            literal = self._constant(tensor.clone(), (_view(tensor), repr(tensor.tolist())))
+            self.operations.append((aten.lift_fresh_copy.default, [literal], {}))
+            return
+        # In `x[:, 0] = 0`, PyTorch makes the 0 a CPU tensor wherever x is.
+        self.scalars.add(len(self.operations))
+        options = {"dtype": tensor.dtype, "device": tensor.device}
+        self.operations.append((aten.full.default, [[], tensor.item()], options))
 
     def _refer(self, value: Any) -> Any:
         if isinstance(value, list | tuple):

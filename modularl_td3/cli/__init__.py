@@ -12,6 +12,7 @@ from modularl_td3.cli.parser import parse
 from modularl_td3.console import alert
 from modularl_td3.errors import SAVED, InputError, RunError
 from modularl_td3.local_modules import from_the_working_folder
+from modularl_td3.requirements import blaming_old_releases
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,7 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         warnings.showwarning = _show_warning
         try:
             given = parse(sys.argv[1:] if argv is None else argv)
-            getattr(commands, given.pop("command"))(**given)
+            with blaming_old_releases():
+                getattr(commands, given.pop("command"))(**given)
         except (InputError, RunError) as error:
             alert(f"Error: {error}")
             return 2 if isinstance(error, InputError) else 1

@@ -56,6 +56,15 @@ class BatchedEnv(EnvBase):
         super().__init__(device=device, batch_size=[num_envs])
         self.num_envs = num_envs
         flag = Categorical(2, shape=(num_envs, 1), dtype=torch.bool, device=self.device)
+        self.declare_observations(observation_space)
+        self.action_spec = action_spec(action_space, num_envs, self.device)
+        self.reward_spec = Unbounded((num_envs, 1), dtype=torch.float32, device=self.device)
+        self.done_spec = Composite(
+            {key: flag.clone() for key in DONE_KEYS}, shape=(num_envs,), device=self.device
+        )
+
+    def declare_observations(self, observation_space: Space) -> None:
+        num_envs = self.num_envs
         observations = observation_spec(observation_space, num_envs, self.device)
         # Whatever their names, these are no bookkeeping.
         self.declared_keys = list(observations.keys(include_nested=True, leaves_only=True))
@@ -66,13 +75,10 @@ class BatchedEnv(EnvBase):
             if x.dtype == np.uint8
         }
         self.pixel_ranges = [(key, bounds) for key, bounds in ranges.items() if bounds != (0, 255)]
-        observations["is_init"] = flag.clone()
-        self.observation_spec = observations
-        self.action_spec = action_spec(action_space, num_envs, self.device)
-        self.reward_spec = Unbounded((num_envs, 1), dtype=torch.float32, device=self.device)
-        self.done_spec = Composite(
-            {key: flag.clone() for key in DONE_KEYS}, shape=(num_envs,), device=self.device
+        observations["is_init"] = Categorical(
+            2, (num_envs, 1), dtype=torch.bool, device=self.device
         )
+        self.observation_spec = observations
 
     @abstractmethod
     def advance(self, action: Tensor) -> Outcome:

@@ -111,9 +111,9 @@ class InfoMeans:
             if math.isfinite(value):
                 self._add(name, value, 1)
 
-    def add_columns(self, columns: Mapping[str, Any]) -> None:
+    def add_columns(self, columns: Mapping[str, Any], *, of_a_step: bool = True) -> None:
         """Tensors are summed together, and where they are."""
-        if self._record is not None:  # a simulator writes each step into the same tensors
+        if of_a_step and self._record is not None:  # a simulator reuses its tensors
             self._record.append(copy.deepcopy(columns))
         by_device: dict[torch.device, dict[str, Tensor]] = {}
         for name, column in columns.items():

@@ -29,6 +29,7 @@ from modularl_td3.envs.gym import registry
 from modularl_td3.envs.gym.adapter import GymnasiumAdapter
 from modularl_td3.envs.gym.single import GymnasiumEnvs
 from modularl_td3.envs.gym.vector import adapt_vector_env
+from modularl_td3.envs.mujoco.env import MuJoCoEnv
 from modularl_td3.envs.originals import LIMIT, ORIGINALS, differences
 from modularl_td3.envs.simulators.adapter import InUse, SimulatorEnv, adapt_simulator
 from modularl_td3.envs.tensor_env import TensorEnv
@@ -62,14 +63,16 @@ def make_env(
     """Build a TorchRL environment of batch size [num_envs] that reports true final observations.
 
     Args:
-        env: A Gymnasium id ("module:Id" too), a `TensorEnv` subclass, or a function that returns
-            a Gymnasium env, a Gymnasium vector env, a TorchRL env, or a simulator in the style of
-            Isaac Lab, mjlab or ManiSkill. "module:name()" names a class or a function.
+        env: A Gymnasium id ("module:Id" too), a subclass of `TensorEnv` or `MuJoCoEnv`, or a
+            function that returns a Gymnasium env, a Gymnasium vector env, a TorchRL env, or a
+            simulator in the style of Isaac Lab, mjlab or ManiSkill. "module:name()" names a class
+            or a function.
         num_envs: For a function that returns a whole batch, 1 stands for that batch's size. A
             function that requires `num_envs` or `device` is given them.
         device: Where the tensors live. Gymnasium itself always runs on the CPU.
         backend: "batched" is this package's tensor version of a task. "auto" takes it for the
-            classic tasks, and for the MuJoCo tasks on CUDA, and otherwise takes "gymnasium".
+            classic tasks, and for the MuJoCo tasks on CUDA, and otherwise takes "gymnasium". For a
+            `MuJoCoEnv`, the two are MuJoCo Warp and plain MuJoCo.
         seed: Fixes every episode's start. None takes entropy from the system.
         env_kwargs: Arguments for `gym.make`, the function or the class. Of an id's, a batched task
             takes only max_episode_steps: with any other, "auto" builds Gymnasium's.
@@ -123,12 +126,13 @@ def make_evaluation_env(
     backend = "auto" if callable(env) else "gymnasium"
     _check_arguments(num_envs, backend, seed)
     device, cpu = resolve_device(device), torch.device("cpu")
+    device = cpu if _is_mujoco_env(env) else device
     options = {"drop_time_outs": True}  # a score needs no final observation
     built = _build(env, num_envs, backend, options, device=device, gymnasium_device=cpu)
     if render:
-        if not isinstance(built, GymnasiumAdapter):
+        if not isinstance(built, GymnasiumAdapter | MuJoCoEnv):
             raise InputError(
-                f"a video needs a Gymnasium environment, but this is a {type(built).__name__}. "
+                f"a video needs a Gymnasium or MuJoCo env, but this is a {type(built).__name__}. "
                 "Evaluate without a video."
             )
         built.enable_frames()
@@ -197,6 +201,10 @@ def _build(
         if _takes_batched(task, backend, device):
             return _batched_task(task, num_envs, device)
         source, backend = partial(registry.build, task.spec, task.arguments), "auto"
+    elif _is_mujoco_env(source):  # on a CPU, plain MuJoCo is the quicker, and builds no kernels
+        if backend == "gymnasium" or (backend == "auto" and device.type == "cpu"):
+            source = partial(source, **{"physics": "mujoco"} | unwrap(source)[1])
+        backend = "auto"
 
     opened: list[Any] = []
 
@@ -238,6 +246,8 @@ def _adapted(
             f"backend is {backend!r}, but the env function returns a {type(first).__name__}, "
             "which is used as it is. Leave backend at 'auto'."
         )
+    if isinstance(first, gym.vector.VectorEnv):  # EnvPool's is a gym.Env too
+        return adapt_vector_env(first, gymnasium_device)
     is_single = isinstance(first, gym.Env) or (isinstance(first, EnvBase) and not first.batch_size)
     if is_single and num_envs > MOST_SINGLE_ENVS:
         raise InputError(
@@ -246,8 +256,6 @@ def _adapted(
         )
     if isinstance(first, gym.Env):
         return GymnasiumEnvs([first, *(build() for _ in range(num_envs - 1))], gymnasium_device)
-    if isinstance(first, gym.vector.VectorEnv):
-        return adapt_vector_env(first, gymnasium_device)
     return adapt_torchrl_env(first, build, num_envs, device)
 
 
@@ -262,7 +270,12 @@ def _registered(source: str | RegisteredTask) -> RegisteredTask:
 
 def is_tensor_env(source: Any) -> bool:
     target, _ = unwrap(source)
-    return isinstance(target, type) and issubclass(target, TensorEnv)
+    return isinstance(target, type) and issubclass(target, TensorEnv | MuJoCoEnv)
+
+
+def _is_mujoco_env(source: Any) -> bool:
+    target, _ = unwrap(source)
+    return isinstance(target, type) and issubclass(target, MuJoCoEnv)
 
 
 def call_env_function(source: Callable[..., Any], num_envs: int, device: torch.device) -> Any:

@@ -62,8 +62,15 @@ class EpisodeRandom(nn.Module):
         self.keys.copy_(torch.from_numpy(keys))
         self.episode.zero_()
 
+    def at_step(self, elapsed: Tensor) -> Draws:
+        """Return the numbers of one step of the present episodes. `elapsed` is [N, 1]."""
+        return Draws(scramble(self._key() ^ scramble((elapsed + 1) & WORD)))
+
     def next_episode(self, mask: Tensor) -> Draws:
         """Move the rows in `mask` ([N, 1], bool) on by an episode. Discard the others' draws."""
         self.episode.add_(mask)
+        return Draws(self._key())
+
+    def _key(self) -> Tensor:
         first, second = self.keys.split(1, dim=-1)
-        return Draws(scramble(scramble(first ^ (self.episode & WORD)) ^ second))
+        return scramble(scramble(first ^ (self.episode & WORD)) ^ second)

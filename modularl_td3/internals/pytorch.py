@@ -1,5 +1,6 @@
 """PyTorch's private names. Each is looked up when it is used, and has a test."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
@@ -228,3 +229,11 @@ def without_gradient_hooks(tensors: Iterable[Tensor]) -> Iterator[None]:
     finally:
         for hooks, contents in saved:
             hooks.update(contents)
+
+
+def register_generator(graph: Any, generator: torch.Generator) -> None:
+    """Later releases find a CUDA graph's generators themselves, and deprecate the call."""
+    if hasattr(graph, "register_generator_state"):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*register_generator_state")
+            graph.register_generator_state(generator)

@@ -28,7 +28,7 @@ def unused_settings(recipe: Recipe) -> dict[str, Unused]:
         if value in values if values else is_on:
             return None
         on = " or ".join(values) or {bool: "true", str: "given"}.get(known[switch].kind, "above 0")
-        return Unused(None, switch, on)
+        return Unused(False if known[name].kind is bool else None, switch, on)
 
     return {name: reason for name in known if (reason := why(name))}
 

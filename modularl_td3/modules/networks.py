@@ -178,10 +178,14 @@ class Critic(Network):
         to_unit = ActionInput(architecture)
         super().__init__(architecture, outputs, extra_inputs=architecture.action_size)
         self.to_unit = to_unit
+        # Among a hundred standardised features, a critic would hardly notice a few actions.
+        shortfall = self.size / architecture.action_size if architecture.balance_action else 1
+        self.gain = max(1, shortfall) ** 0.5
 
     def forward(self, *inputs: Tensor) -> Tensor:
         *observations, action = inputs
         action = self.to_unit(self.to_unit.entry.check(action).to(self.dtype))
+        action = action if self.gain == 1 else self.gain * action
         return self.mlp(torch.cat([self.features(observations, self.dtype), action], dim=-1))
 
 

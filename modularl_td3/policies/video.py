@@ -22,7 +22,7 @@ ENCODINGS: dict[str, dict[str, Any]] = {
 
 @contextmanager
 def recording(env: Any, file: str | Path | None) -> Iterator[Callable[[], None]]:
-    """Yield a function that adds a frame of a `GymnasiumAdapter`. With no file it does nothing."""
+    """Yield a function that adds the env's `frame()`. With no file it does nothing."""
     if file is None:
         yield lambda: None
         return
@@ -89,5 +89,5 @@ def _without_display() -> Iterator[None]:
 
 
 def _frame_rate(env: Any) -> float:
-    source = env.envs[0] if hasattr(env, "envs") else env.vector_env
+    source = env.envs[0] if hasattr(env, "envs") else getattr(env, "vector_env", env)
     return source.metadata.get("render_fps") or 30

@@ -139,6 +139,7 @@ class Recipe(Settings, OptimizerSettings, NetworkSettings, RunSettings, section=
         unused = {} if self.init_from else {"anchor_updates": Unused(None, "init_from", "given")}
         if self.discrete:
             unused["anchor_updates"] = Unused(0, "recipe", "for continuous actions")
+            unused["balance_action"] = Unused(False, "recipe", "for continuous actions")
             unused["recurrent"] = Unused(None, "recipe", "for continuous actions")
         elif self.recurrent:
             unused["history"] = Unused(0, "recurrent", "left out")

@@ -29,12 +29,14 @@ class FastTD3Recipe(td3.TD3Recipe, section="Categorical critics"):
     atoms: int = td3.setting(
         101, "number of evenly spaced returns in a critic's distribution", least=2, most=10_000
     )
-    v_min: float = td3.setting(
-        -250.0, "lowest return that a critic can represent; lower ones are clipped", least=-math.inf
+    v_min: float | None = td3.setting(
+        None,
+        "lowest return that a critic can represent; if unset, it follows the returns",
+        least=-math.inf,
     )
-    v_max: float = td3.setting(
-        250.0,
-        "highest return that a critic can represent; higher ones are clipped",
+    v_max: float | None = td3.setting(
+        None,
+        "highest return that a critic can represent; if unset, it follows the returns",
         least=-math.inf,
     )
 
@@ -76,14 +78,8 @@ class FastTD3Recipe(td3.TD3Recipe, section="Categorical critics"):
     )
 
     presets: ClassVar = {
-        "Pendulum-v1": {"steps": 100_000, "gamma": 0.98, "v_min": -600, "v_max": 20},
-        "InvertedPendulum-v5": {"steps": 200_000, "v_min": -5, "v_max": 105},
-        # From each task's range of rewards, times 1 / (1 - gamma). An atom lies at 0.
-        "HalfCheetah-v5": {"v_min": -100, "v_max": 1900},
-        "Hopper-v5": {"v_min": -30, "v_max": 570},
-        "Walker2d-v5": {"v_min": -50, "v_max": 950},
-        "Ant-v5": {"v_min": -300, "v_max": 1200},
-        "Humanoid-v5": {"v_min": -75, "v_max": 1425},
+        "Pendulum-v1": {"steps": 100_000, "gamma": 0.98},
+        "InvertedPendulum-v5": {"steps": 200_000},
     }
 
     @classmethod
@@ -118,7 +114,7 @@ class FastTD3Recipe(td3.TD3Recipe, section="Categorical critics"):
         return super().loss_arguments() | support
 
     def review(self, row: dict[str, float]) -> str | None:
-        if row.get("support_edge", 0) <= CROWDED_EDGE:
+        if row.get("support_edge", 0) <= CROWDED_EDGE or (self.v_min, self.v_max) == (None, None):
             return None
         return (
             f"At step {row['step']:,}, {row['support_edge']:.0%} of the critics' targets lie at "

@@ -37,6 +37,7 @@ class TD3CrossRecipe(td3.TD3Recipe, section="Cross TD3"):
     critic_hidden_sizes: tuple[int, ...] | None = (128, 128, 128)
     batch_norm = True
     normalize = True
+    balance_action = True
     batch_size = 128
     lr = 1e-3
     lr_decay_updates = 100_000

@@ -25,6 +25,7 @@ class TD3ModernRecipe(td3.TD3Recipe, section="Modern TD3"):
     hidden_sizes: tuple[int, ...] = (128, 128)
     layer_norm = True
     normalize = True
+    balance_action = True
     batch_size = 128
     lr = 1e-3
     lr_decay_updates = 100_000

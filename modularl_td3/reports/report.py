@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from modularl_td3.console import console
@@ -53,7 +54,7 @@ def report(
         x: "steps" or "seconds".
 
     Returns:
-        The columns path, env, group, seed, metric, score, normalised, step and finished, and then
+        The columns path, env, group, seed, metric, score, best, normalised, step and finished, and
         the run's other settings. `attrs["summary"]` has the printed table's rows, as dicts.
 
     >>> report("runs", out="curves.png", table="scores.md", last=5)  # doctest: +SKIP
@@ -97,12 +98,14 @@ def report(
         with atomic_write(picture) as file:
             figure.savefig(file, format=picture.suffix[1:].lower())
         console.print(f"Wrote {picture}")
-    frame = pd.DataFrame([_row(run, group, comparison) for group in groups for run in group.runs])
+    frame = pd.DataFrame(
+        [_row(run, group, comparison, lowest) for group in groups for run in group.runs]
+    )
     frame.attrs["summary"] = list(map(asdict, rows))
     return frame
 
 
-def _row(run: RunRecord, group: Group, comparison: Comparison) -> dict[str, Any]:
+def _row(run: RunRecord, group: Group, comparison: Comparison, lowest: bool) -> dict[str, Any]:
     row = {
         "path": str(run.path),
         "env": group.env,
@@ -110,6 +113,7 @@ def _row(run: RunRecord, group: Group, comparison: Comparison) -> dict[str, Any]
         "seed": run.settings.get("seed"),
         "metric": group.metric,
         "score": (score := group.score(run)),
+        "best": float((np.min if lowest else np.max)(group.curve(run)[1])),
         "normalised": comparison.normalised(group.env, score),
         "step": run.last_step,
         "finished": run.finished,

@@ -37,6 +37,11 @@ class NetworkSettings:
     normalize: bool = setting(
         False, "standardise observations by their running mean and variance, inside the networks"
     )
+    balance_action: bool = setting(
+        False,
+        "scale the critics' action up until it weighs as much as all features of the observation",
+        needs=("normalize",),
+    )
     history: int = setting(
         0,
         "number of latest observations that the networks read through a transformer; 0 reads only "

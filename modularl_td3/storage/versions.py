@@ -43,8 +43,9 @@ def _count_steps_by_weight(state: dict[str, Any]) -> dict[str, Any]:
     return state | {"modules": modules}
 
 
-def _without_idle_clip(settings: dict[str, Any]) -> dict[str, Any]:
-    """Version 2 stored a noise_clip where there was no noise."""
+def _settings_of_version_3(settings: dict[str, Any]) -> dict[str, Any]:
+    """Version 2 never balanced the action, and stored a noise_clip where there was no noise."""
+    settings = {"balance_action": False} | settings if settings.get("normalize") else settings
     is_idle = settings.get("policy_noise") == 0
     return {name: value for name, value in settings.items() if name != "noise_clip" or not is_idle}
 
@@ -64,11 +65,11 @@ def _loop_with_transforms(state: dict[str, Any]) -> dict[str, Any]:
         algorithm["logged_rows"] = algorithm["log"].pop("rows") if "log" in algorithm else 0
     pending = 0 if batch is None else batch["action"].shape[:2].numel()
     added = {"pending": pending, "awaits_an_end": False}
-    return state | {"settings": _without_idle_clip(settings), "algorithm": algorithm} | added
+    return state | {"settings": _settings_of_version_3(settings), "algorithm": algorithm} | added
 
 
 MIGRATIONS: dict[str, list[Migration]] = {
-    "settings": [_settings_with_flat_images, _without_idle_clip],
+    "settings": [_settings_with_flat_images, _settings_of_version_3],
     "policy": [_policy_with_sides],
     "checkpoint": [_checkpoint_with_flat_images],  # in 2, the loop's state has a version of its own
     "loop": [_loop_with_transforms],

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.tasks import SCORE_OF_ONE, Task, score
+from benchmarks.tasks import SCORE_OF_ONE, score
 from benchmarks.wall_time import entrant, results
 from modularl_td3 import train
 from modularl_td3.bench.harness import Report
@@ -27,6 +27,7 @@ def test_the_arithmetic_of_a_step_on_half_cheetah(tmp_path):
 
     measured = [gigaflop(recipe) for recipe in ("td3", "td3-modern", "td7")]
     assert measured == pytest.approx([0.42, 0.06, 2.6], rel=0.1)
+    assert gigaflop("td3-cross") == pytest.approx(0.22, rel=0.1)
 
 
 def test_the_clock_stands_during_an_evaluation(monkeypatch):
@@ -37,7 +38,7 @@ def test_the_clock_stands_during_an_evaluation(monkeypatch):
         return lambda observations: np.zeros((len(observations), 1))
 
     monkeypatch.setattr(time, "time", lambda: now[0])
-    task = Task("MountainCarContinuous-v0", {"max_episode_steps": 2})
+    task = "MountainCarContinuous-v0"
     watch = entrant.Stopwatch(task, started=100.0, seconds=12)
     step = 0
     while watch.goes_on(step, slow_policy):

@@ -34,11 +34,14 @@ class MockCuda:
 
     def __init__(self, monkeypatch, device="cpu"):
         self.captures, self._device, self._capturing = [], None, None
+        self.modes = []
         answers = {
             "CUDAGraph": Graph,
             "Stream": lambda: Stream(self._device),
             "current_stream": lambda: Stream(self._device),
             "stream": mock.MagicMock(),
+            "get_sync_debug_mode": lambda: 0,
+            "set_sync_debug_mode": self.modes.append,
             "device": self._on,
             "graph": self._capture,
         }

@@ -4,13 +4,12 @@ from unittest import mock
 
 import warp as wp
 
-from modularl_td3.envs.mujoco import make_task
 from modularl_td3.envs.mujoco.runtime import Graph
 
 
-def launched_modules(env_id):
+def launched_modules(env):
     """Return each module of a step and a reset, with the size of its blocks on a GPU."""
-    simulator, modules = make_task(env_id, num_envs=2).sim, {}
+    simulator, modules = env.data, {}
     simulator._model.block_dim = type(simulator._model.block_dim)()  # not the CPU's
 
     def launch(kernel, dim=None, inputs=(), outputs=(), *, block_dim=None, **_):
@@ -20,7 +19,7 @@ def launched_modules(env_id):
 
     with mock.patch.multiple(wp, launch=launch, launch_tiled=launch):
         Graph(simulator._record_step, wp.get_device("cpu"))
-        if simulator._body_quantities:
+        if simulator._refresh:
             Graph(simulator._record_refresh, wp.get_device("cpu"))
     return list(modules)
 

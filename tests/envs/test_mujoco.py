@@ -133,14 +133,14 @@ def test_a_snapshot_of_another_env_is_refused():
 def test_a_constraint_overflow_is_reported(capfd):
     env = started("HalfCheetah-v5")
     capfd.readouterr()
-    env.sim.qpos[1, 1] = -2  # under the floor, where all 16 capsule ends make contact
+    env.data.qpos[1, 1] = -2  # under the floor, where all 16 capsule ends make contact
     with pytest.raises(RunError, match=r"1 of 3 .*world 1.*HalfCheetah.max_constraints"):
         env.advance(torch.zeros(3, 6))
     assert capfd.readouterr() == ("", "")
 
 
 def test_a_contact_overflow_is_reported(monkeypatch):
-    monkeypatch.setattr("modularl_td3.envs.mujoco.walker2d.Walker2d.max_contacts", 1)
+    monkeypatch.setattr("modularl_td3.envs.mujoco.tasks.Walker2d.max_contacts", 1)
     env = started("Walker2d-v5")
     with pytest.raises(RunError, match=r"Walker2d\.max_contacts"):
         play(env, torch.zeros(20, 3, 6))
@@ -150,7 +150,7 @@ def test_a_contact_overflow_is_reported(monkeypatch):
 def test_a_diverged_world_is_reported_until_a_restore(speed):
     env = started("InvertedPendulum-v5")
     good = env.snapshot()
-    env.sim.qvel[2, 1] = speed
+    env.data.qvel[2, 1] = speed
     with pytest.raises(RunError, match=r"world 2\) diverged"):
         env.advance(torch.zeros(3, 1))
     env.reset()
@@ -168,7 +168,7 @@ def test_a_bad_action_is_named_as_the_cause(value):
 
 
 def assert_faults_wait_for_the_check(env):
-    env.sim.qpos[1, 1] = -2
+    env.data.qpos[1, 1] = -2
     for _ in range(2):  # a reset in between must not hide the fault
         reward = env.advance(torch.zeros(3, 6, device=env.device)).reward
         assert reward.isnan()[:, 0].tolist() == [False, True, False]

@@ -51,7 +51,8 @@ class Twins:
     def start(self, mask):
         """Start our masked worlds where theirs are; return the errors of all observations."""
         rows = torch.tensor(mask)[:, None]
-        self.ours.sim.place(rows, *self.state())
+        self.ours.initial_state = lambda _: dict(zip(("qpos", "qvel"), self.state(), strict=True))
+        self.ours.begin_restart(rows)
         self.ours.run_restart()
         self.ours.end_restart(rows)
         observation = self.ours.restart(torch.zeros(len(mask), 1, dtype=torch.bool))
@@ -59,8 +60,8 @@ class Twins:
 
     def follow(self):
         qpos, qvel = self.state()
-        self.ours.sim.qpos.copy_(qpos)
-        self.ours.sim.qvel.copy_(qvel)
+        self.ours.data.qpos.copy_(qpos)
+        self.ours.data.qvel.copy_(qvel)
 
     def step(self, actions):
         """Return the errors of the observations and rewards, and the agreed terminations."""
@@ -160,7 +161,7 @@ def test_resets_have_gymnasiums_distribution(env_id):
     for _ in range(1000):
         theirs.reset()
         states.append(theirs.state_vector())
-    expected, drawn = np.array(states), torch.cat([ours.sim.qpos, ours.sim.qvel], -1).numpy()
+    expected, drawn = np.array(states), torch.cat([ours.data.qpos, ours.data.qvel], -1).numpy()
 
     assert ks_2samp(drawn, expected).statistic.max() < 0.1
     np.testing.assert_allclose(drawn.std(0), expected.std(0), rtol=0.12)

@@ -148,6 +148,10 @@ class GymnasiumVectorEnv(GymnasiumAdapter):
             observations, _ = returned(
                 self.vector_env.reset(options={"reset_mask": rows.copy()}), 2
             )
+        if len(self._leaves[0].pick(observations)) == rows.sum():  # as EnvPool gives only those
+            for leaf in self._leaves:
+                self.observations[leaf.key][rows] = checked_leaf(leaf, observations, (rows.sum(),))
+            return
         fresh = self._read(observations)
         _copy_rows(self.observations, fresh, rows)
         others = ~rows & ~self._restarted

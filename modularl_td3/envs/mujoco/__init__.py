@@ -1,24 +1,22 @@
-"""Gymnasium's MuJoCo tasks on MuJoCo Warp. Importing this imports neither Warp nor MuJoCo."""
-
-import importlib
+"""MuJoCo models in batches. Importing this imports neither Warp nor MuJoCo."""
 
 import torch
 
 from modularl_td3.envs.base import BatchedEnv
-from modularl_td3.errors import InputError, import_extra
+from modularl_td3.envs.mujoco import tasks
+from modularl_td3.errors import InputError
 from modularl_td3.suggestions import suggest
 
 __all__ = ["TASKS", "make_task"]
 
-_MODULES = {
-    "HalfCheetah-v5": "half_cheetah",
-    "Hopper-v5": "hopper",
-    "Walker2d-v5": "walker2d",
-    "Ant-v5": "ant",
-    "Humanoid-v5": "humanoid",
-    "InvertedPendulum-v5": "inverted_pendulum",
-}
-TASKS = tuple(_MODULES)
+TASKS = (
+    "HalfCheetah-v5",
+    "Hopper-v5",
+    "Walker2d-v5",
+    "Ant-v5",
+    "Humanoid-v5",
+    "InvertedPendulum-v5",
+)
 
 
 def make_task(env_id: str, *, num_envs: int = 1, device: torch.device | str = "cpu") -> BatchedEnv:
@@ -29,7 +27,4 @@ def make_task(env_id: str, *, num_envs: int = 1, device: torch.device | str = "c
     """
     if env_id not in TASKS:
         raise InputError(f"{env_id!r} is not a MuJoCo Warp task. {suggest(env_id, TASKS)}")
-    import_extra("mujoco_warp", extra="warp", purpose=f"The batched {env_id}")
-    module = importlib.import_module(f"{__name__}.{_MODULES[env_id]}")
-    task = getattr(module, env_id.removesuffix("-v5"))
-    return task(num_envs=num_envs, device=device)
+    return getattr(tasks, env_id.removesuffix("-v5"))(num_envs=num_envs, device=device)

@@ -21,7 +21,7 @@ REPORTS = {
     CONTACTS: "ran out of room for contacts. Raise {task}.max_contacts and build the env again",
     BAD_ACTION: "got a NaN or infinite action. Check the policy, or lower the learning rate",
     DIVERGED: f"diverged: the state is not finite or beyond {EXPLODED:.0e}. "
-    "Go on from the last checkpoint, or use backend='gymnasium'",
+    "Lower the model's timestep, or use backend='gymnasium'",
 }
 
 

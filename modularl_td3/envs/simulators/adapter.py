@@ -96,6 +96,7 @@ class SimulatorEnv(BatchedEnv):
         self._specs = {leaf.key: self.full_observation_spec[leaf.key] for leaf in self._leaves}
         self._current = self._read(observation)
         self._no_rows = torch.zeros(num_envs, 1, dtype=torch.bool, device=device)
+        self._ended = self._no_rows  # in the last step, and not reset since
         self._restarted: Tensor | None = None  # the rows that the last step reset, until asked for
         self._pending_seed: int | None = None
         self.info_means = InfoMeans()
@@ -126,6 +127,8 @@ class SimulatorEnv(BatchedEnv):
         if self.contract.resets_itself:
             self._restarted = ended
             after = _where(ended, self._finals(step[4], ended) or before, after)
+        else:
+            self._ended = ended
         if self.marks_time_outs:
             blank = {key: torch.nan for key, value in after.items() if value.is_floating_point()}
             after = _where(truncated & ~terminated, after | blank, after)
@@ -166,7 +169,7 @@ class SimulatorEnv(BatchedEnv):
             self._reset_all()
         elif count and self.contract.choose_rows:
             arguments = self.contract.choose_rows(rows[:, 0].to(self._home))
-            self._take_rows(rows, self._read(_first(self.simulator.reset(**arguments))))
+            self._take_rows(rows, self._reset_with(rows, arguments))
         elif count and mask.all():
             self._reset_all()
         elif count:
@@ -174,7 +177,17 @@ class SimulatorEnv(BatchedEnv):
 
     def _reset_all(self) -> None:
         seed = {} if self._pending_seed is None else {"seed": self._pending_seed}
-        self._current, self._pending_seed = self._read(_first(self.simulator.reset(**seed))), None
+        self._current, self._pending_seed = self._reset_with(~self._no_rows, seed), None
+
+    def _reset_with(self, rows: Tensor, arguments: dict[str, Any]) -> Observation:
+        """mjlab reports on the episodes that ended in the info of their reset, under "log"."""
+        returned, ended = self.simulator.reset(**arguments), (rows & self._ended)[:, 0]
+        info = returned[1] if isinstance(returned, tuple) and len(returned) == 2 else None
+        if isinstance(info, Mapping) and info.get("log"):
+            columns = columns_of({"log": info["log"], "_log": ended}, ended)
+            self.info_means.add_columns(columns, of_a_step=False)
+        self._ended = self._ended & ~rows
+        return self._read(_first(returned))
 
     def _take_rows(self, rows: Tensor, fresh: Observation) -> None:
         """The others keep their observations, for which a reset may draw new noise."""
