@@ -88,15 +88,17 @@ def true_return(env: object, policy: TensorDictModule, seed: int) -> float:
     return float((rewards * GAMMA ** torch.arange(rewards.shape[1])).sum(1).mean())
 
 
-def main(tasks: tuple[str, ...] = tuple(TASKS), seed: int = 0, out: Path = RESULTS) -> None:
-    """Judge each controller from one log, and play it.
+def main(
+    tasks: tuple[str, ...] = tuple(TASKS), seed: int = 0, out: Path = RESULTS
+) -> list[tuple[float, float]]:
+    """Judge each controller from one log, and play it. Return each task's two main figures.
 
     Args:
         tasks: those to measure.
         seed: of the log and of the critics.
         out: the folder for the tables.
     """
-    report = Report("estimation", out)
+    report, results = Report("estimation", out), []
     for name in tasks:
         env, controller, gains = TASKS[name]
         policies = [policy_of(controller, one) for one in gains]
@@ -112,13 +114,15 @@ def main(tasks: tuple[str, ...] = tuple(TASKS), seed: int = 0, out: Path = RESUL
         report.table([name, "Distance", "True", "Estimate", "Low", "High"], rows)
         judged, errors = ~np.isnan(means), np.abs(means / truths - 1)
         near, held = distances.numpy() < NEAR, (lows <= truths) & (truths <= highs)
+        results.append((spearmanr(means[judged], truths[judged])[0], errors[near].max()))
         report.text(
             f"Of {len(gains)} policies, {judged.sum()} are judged, with a rank correlation of "
-            f"{spearmanr(means[judged], truths[judged])[0]:.2f} and errors of at most "
+            f"{results[-1][0]:.2f} and errors of at most "
             f"{errors[judged].max():.1%}. {held[judged].sum()} intervals hold the truth. The "
             f"{near.sum()} near the log err by at most {errors[near].max():.1%}."
         )
     report.finish()
+    return results
 
 
 if __name__ == "__main__":

@@ -23,6 +23,11 @@ SMALL = {"hidden_sizes": (32, 32), "batch_size": 32, "buffer_size": 1000, "warmu
 TINY = {"td3": TD3 | SMALL, "fast_td3": FAST_TD3 | SMALL | {"num_envs": 2}}
 FULL = {"td3": TD3, "fast_td3": FAST_TD3}
 AGREEING = SMALL | {"env": "Pendulum-v1", "num_envs": 4, "updates_per_step": 0.1, "steps": 208}
+AGREEING_CASES = {
+    **{f"{name} on Pendulum-v1": {"recipe": name} for name in ("td3", "fast-td3", "td3-cross")},
+    "a GRU on Pendulum-v1": {"recurrent": "gru"},
+    "td3 on a MuJoCoEnv": {"env": "examples.robot:Reach()"},
+}
 # A wrong kernel or other noise moves a weight by the learning rate at every update.
 MOST_MEAN_DIFFERENCE = 0.02  # as a share of how far the weights moved
 SETTLED_UPDATES = 20  # by now every step has been compiled
@@ -44,15 +49,15 @@ def run_of(settings: dict[str, Any], device: str, callback: Any) -> None:
 
 def agreement(device: str, _size: str, _end: float) -> Iterator[Row]:
     """Whole short runs from one seed: rollout, noise, sampling and updates."""
-    for recipe in "td3", "fast-td3":
-        settings = AGREEING | {"recipe": recipe, "preset": False, "bf16": False, "tf32": False}
+    for name, own in AGREEING_CASES.items():
+        settings = AGREEING | own | {"preset": False, "bf16": False, "tf32": False}
         (first, eager), (_, compiled) = (
             first_and_last_weights(settings | {"compile": compile}, device)
             for compile in (False, True)
         )
         share = ((compiled - eager).abs().mean() / (eager - first).abs().mean()).item()
         yield (
-            f"{recipe} on {settings['env']}, weights after {settings['steps']} steps",
+            f"{name}, weights after {settings['steps']} steps",
             "passed" if share <= MOST_MEAN_DIFFERENCE else "failed",
             f"they differ by {share:.1e} of the way that they moved",
         )

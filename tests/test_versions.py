@@ -1,9 +1,11 @@
 import re
 import tomllib
 
+import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
 
+from modularl_td3 import InputError, make_env, requirements
 from tests.recipes.runs import ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -32,3 +34,15 @@ def test_libraries_with_private_names_end_at_the_release_that_ci_installs():
     assert set(newest) == libraries
     for name, version in newest.items():
         assert limits[name] == Version(f"{version.major}.{version.minor + 1}")
+
+
+def test_a_release_that_a_simulator_has_pinned_is_named(monkeypatch):
+    pinned = {"torch": "2.7.0+cu128", "mujoco-warp": "3.11.0"}
+    monkeypatch.setattr(requirements.metadata, "version", lambda name: pinned.get(name, "99.0"))
+    with (
+        pytest.raises(InputError, match=r"torch 2\.7\.0\+cu128 is installed, but this needs 2\.11"),
+        requirements.blaming_old_releases(),
+    ):
+        raise ImportError("cannot import name")
+    with pytest.raises(InputError, match=r"mujoco-warp 3\.11\.0 is installed"):
+        make_env("Hopper-v5", backend="batched")

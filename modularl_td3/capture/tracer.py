@@ -70,7 +70,7 @@ class Tracer:
         }
 
     def _run(self, operation: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        if operation.namespace == "profiler":
+        if operation.namespace in ("profiler", "prim"):
             return operation(*args, **kwargs)
         if composite := pytorch.composite(operation):  # in inference mode they come this far
             with pytorch.intercept(self._run):
@@ -104,8 +104,10 @@ class Tracer:
             return
         # In `x[:, 0] = 0`, PyTorch makes the 0 a CPU tensor wherever x is.
         self.scalars.add(len(self.operations))
+        with pytorch.unintercepted():
+            number = tensor.item()
         options = {"dtype": tensor.dtype, "device": tensor.device}
-        self.operations.append((aten.full.default, [[], tensor.item()], options))
+        self.operations.append((aten.full.default, [[], number], options))
 
     def _refer(self, value: Any) -> Any:
         if isinstance(value, list | tuple):

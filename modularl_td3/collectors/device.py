@@ -99,7 +99,7 @@ class DeviceCollector(BaseCollector):
         with self._info.recording(rows) as recorded, self._rollout.envs_turn.of_numpy():
             batch = self._rollout.run(steps)
         failure, self._rollout.failure, self.unfinished = self._rollout.failure, None, None
-        if failure is not None and not batch.numel():
+        if failure is not None and 0 in batch.shape:
             raise failure
         for name in self._info_keys:
             # Any other TorchRL env has its info among its entries.

@@ -4,10 +4,10 @@ import copy
 import gc
 import sys
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -74,16 +74,11 @@ class RealtimeCollector:
                         self._failure.steps += len(self._steps)
                     self.unfinished = self._take(self.backlog) if self._steps else None
                     raise self._failure
+                if self._taken >= self._last_step:
+                    raise RuntimeError(f"The run ends at step {self._last_step:,}.")
                 self._start()
             self._progress.wait(0.05)
             self._progress.clear()
-        if (
-            not self.stops_at_an_end
-            and self._failure is None
-            and self._thread
-            and not self._is_acting()
-        ):
-            self._start()
         return self._take(frames)
 
     def pause(self) -> None:
@@ -161,7 +156,7 @@ class RealtimeCollector:
                 copy_all(own, weights)
             step = self._inner.collect(self.num_envs)
             self._taken += self.num_envs
-            now, has_ended = time.perf_counter(), step[DONE].numpy().any()
+            now, has_ended = perf_counter(), step[DONE].numpy().any()
             if before is not None and not has_ended:  # a reset takes its own time
                 self._intervals.append(now - before)
             before = None if has_ended else now

@@ -23,8 +23,8 @@ class Networks(nn.Module):
         self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
         for fan_in, fan_out in pairwise((inputs, WIDTH, WIDTH, outputs)):
             self.weights.append(torch.randn(count, fan_in, fan_out) / fan_in**0.5)
-            self.biases.append(torch.zeros(count, 1, fan_out))
-        self.weights[-1].data.zero_()
+            self.biases.append(0.3 * torch.randn(count, 1, fan_out))
+        self.weights[-1].data.zero_(), self.biases[-1].data.zero_()
 
     def forward(self, inputs: Tensor) -> Tensor:
         hidden = inputs.expand(len(self.weights[0]), *inputs.shape)

@@ -176,6 +176,10 @@ class Learner:
         self.critic_updates = state["critic_updates"]
 
     @property
+    def phases(self) -> list[Phase]:
+        return [stage.phase for stage in self._stages.values()]
+
+    @property
     def lr(self) -> Any:
         """Assigning to it sets the rate of every phase, or of those that a dict names."""
         return self._lr

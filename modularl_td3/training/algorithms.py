@@ -163,7 +163,10 @@ class OffPolicy(Replaying):
     def _take_over(self) -> None:
         if self.anchor is not None:
             self.anchor.holds = False
-        imitate(self.network, self.architecture, self.replay.main, compile=self.compile)
+        after = next((one.after for one in self.learner.phases if one.name == "actor"), None)
+        imitate(
+            self.network, self.architecture, self.replay.main, after=after, compile=self.compile
+        )
         if self.anchor is not None:
             self.anchor.move_to(self.network)
         if target_names(loss := self.learner.loss):  # the critics have not learned yet

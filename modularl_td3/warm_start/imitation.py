@@ -1,5 +1,6 @@
 """Teaches an actor the actions of the controller that filled the replay buffer."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -32,10 +33,22 @@ class ImitationLoss(nn.Module):
         return error, {"variance": wanted.var(0).mean()}
 
 
-def imitate(actor: nn.Module, spaces: Architecture, buffer: ReplayBuffer, *, compile: bool) -> None:
-    """Raise `RunError` if the actor cannot do what the controller did."""
+def imitate(
+    actor: nn.Module,
+    spaces: Architecture,
+    buffer: ReplayBuffer,
+    *,
+    after: Callable[[], object] | None,
+    compile: bool,
+) -> None:
+    """Raise `RunError` if the actor cannot do what the controller did.
+
+    `after` follows each of the actor's usual updates, such as a projection of its weights.
+    """
     loss = ImitationLoss(actor, spaces)
-    phase = Phase("imitation", loss, actor.parameters, lr=LinearDecay(RATE, 0.99, UPDATES))
+    phase = Phase(
+        "imitation", loss, actor.parameters, lr=LinearDecay(RATE, 0.99, UPDATES), after=after
+    )
     learner, rows = Learner(loss, phases=[phase], compile=compile), len(buffer)
     size = max(2, BATCH_STEPS // buffer[:1].numel())  # a row may be a sequence
     # Not `learn`, which would change the buffer's priorities.

@@ -6,9 +6,12 @@ from unittest import mock
 import pytest
 import torch
 from tensordict.nn import TensorDictModule
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 from modularl_td3 import DeviceCollector, make_env, train
 from modularl_td3.capture import Captured
+from modularl_td3.capture.trace import as_graph
+from modularl_td3.capture.tracer import Tracer
 from modularl_td3.envs.make import CLASSIC_TASKS
 from modularl_td3.envs.mujoco import TASKS
 from modularl_td3.learners.stage import Stage
@@ -19,6 +22,7 @@ pytest.importorskip("triton", reason="needs a CUDA build of PyTorch")
 
 from tests.capture.cpu.test_programs import SHAPES, program
 from tests.cuda.steps import assert_interpreted_as_eager, build, collected_steps
+from tests.envs.test_mujoco_env import Sled
 
 pytestmark = [pytest.mark.compiles, pytest.mark.filterwarnings("error:.*(eagerly|uncompiled)")]
 
@@ -88,6 +92,49 @@ def test_a_recipe(recipe, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *(
+            {"env": "Pendulum-v1", "recurrent": kind, "recurrent_size": 8, "sequence_length": 4}
+            for kind in ("gru", "lstm")
+        ),
+        pytest.param({"env": Sled, "backend": "batched"}, marks=pytest.mark.warp),
+    ],
+    ids=["gru", "lstm", "MuJoCoEnv"],
+)
+def test_a_memory_and_a_users_model(settings, tmp_path):
+    steps = steps_of_a_run(TINY_REPLAY | settings | {"num_envs": 2}, tmp_path)
+    assert_interpreted_as_eager(steps, build(steps), tmp_path)
+
+
+def test_a_number_that_is_assigned_stays_on_the_gpu():
+    """PyTorch makes it a CPU tensor, which only fake CUDA tensors show."""
+
+    def step(x):
+        x = x.clone()
+        x[:, 0] = 0
+        return [x * torch.tensor(2.0)]
+
+    with FakeTensorMode():
+        tracer = Tracer([torch.empty(4, 3, device="cuda")])
+        tracer.run(step)
+        trace = as_graph(tracer, {})
+    made = [
+        node.kwargs["device"].type for node in trace.graph.graph.nodes if "device" in node.kwargs
+    ]
+    assert set(made) == {"cuda"} and not trace.state
+
+
+def test_a_solver_that_waits_for_the_gpu_is_an_obstacle():
+    with collected_steps() as steps:
+        with pytest.warns(UserWarning, match=r"test_dry_run.py:\d+ .*solve_ex"):
+            Captured(torch.linalg.solve, name="step")(torch.eye(2), torch.ones(2))
+        Captured(lambda *x: torch.linalg.solve_ex(*x)[0], name="step")(torch.eye(2), torch.ones(2))
+    assert len(steps) == 1
+
+
+@pytest.mark.slow
 def test_bf16_builds(tmp_path):
     """Triton's interpreter cannot compute in bfloat16."""
     with mock.patch.object(
@@ -113,11 +160,11 @@ def test_a_batched_task(env_id, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.warp
-@pytest.mark.parametrize("env_id", TASKS)
+@pytest.mark.parametrize("env_id", [*TASKS, Sled])
 def test_warps_kernels_build(env_id):
     from tests.cuda import warp_kernels
 
-    modules = warp_kernels.launched_modules(env_id)
+    modules = warp_kernels.launched_modules(make_env(env_id, num_envs=2, backend="batched"))
     assert any("solve" in module.name for module, _ in modules)
     for module, block_dim in modules:
         assert warp_kernels.build(module, block_dim).startswith(b"\x7fELF"), module.name

@@ -1,6 +1,7 @@
 from functools import partial
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 from tensordict.nn import TensorDictModule
@@ -10,6 +11,7 @@ from torchrl.envs.utils import check_env_specs
 from modularl_td3 import Architecture, DeviceCollector, InputError, RunError, make_env
 from modularl_td3.envs.make import make_evaluation_env
 from modularl_td3.envs.simulators.spaces import actor_groups
+from tests.envs import simulators
 from tests.envs.simulators import Counters, IsaacLab, ManiSkill, ManiSkillVector, Masked, Mjlab
 
 WITH_FINALS = {
@@ -191,3 +193,35 @@ def test_a_registered_simulator_is_built_and_scored_by_its_id(monkeypatch):
     given = {"env_kwargs": {"num_envs": 3}}
     assert make_env(spec.id, **given).batch_size == (3,)
     assert make_evaluation_env(spec.id, num_envs=1, device="cpu", seed=0, **given).num_envs == 3
+
+
+def test_the_episode_logs_in_mjlabs_reset_are_logged():
+    class Logging(simulators.Mjlab):
+        def reset(self, **options):
+            return super().reset(**options)[0], {"log": {"Episode_Reward/speed": torch.tensor(7.0)}}
+
+    env = make_env(lambda: Logging(3, auto_reset=False), action_limit=1)
+    collector = DeviceCollector(env, env.rand_action, frames_per_batch=60, compile=False)
+    assert not collector.take_info()
+    collector.next()
+    assert collector.take_info()["info/log/Episode_Reward/speed"] == 7
+
+
+def test_envpool_is_a_vector_env_whose_masked_reset_gives_only_those_rows():
+    class Pool(gym.vector.VectorEnv, gym.Env):
+        num_envs, metadata = 3, {"autoreset_mode": gym.vector.AutoresetMode.NEXT_STEP}
+        single_observation_space = single_action_space = gym.spaces.Box(-9, 9, (1,))
+
+        def reset(self, *, seed=None, options=None):
+            rows = (options or {}).get("reset_mask", np.ones(3, bool))
+            counts[rows] = 0
+            return counts[rows], {}
+
+        def step(self, action):
+            counts[:] += 1
+            return counts.copy(), np.zeros(3), counts[:, 0] == [1, 2, 3], np.zeros(3, bool), {}
+
+    counts = np.zeros((3, 1), np.float32)
+    env = make_env(Pool)
+    batch = DeviceCollector(env, env.rand_action, frames_per_batch=12, compile=False).next()
+    assert batch["observation"][..., 0].tolist() == [[0, 0, 0, 0], [0, 1, 0, 1], [0, 1, 2, 0]]

@@ -31,6 +31,7 @@ PRUNING = {"prune_sparsity": 0.5, "prune_amount": 0.3, "prune_start": 40, "prune
 CASES = {
     "td3": TINY_REPLAY | {"env": "Pendulum-v1", "num_envs": 2, "n_steps": 3} | PRUNING,
     "td3-modern": TINY_REPLAY | {"env": "Pendulum-v1", "backend": "gymnasium", "num_envs": 2},
+    "td3-cross": TINY_REPLAY | {"env": "Pendulum-v1", "num_envs": 2, "critic_hidden_sizes": (8,)},
     "td3-dense": TINY_REPLAY
     | {"env": "Hopper-v5", "hidden_sizes": (8, 8), "replay": "lap", "lr_decay_updates": 20},
     "td3-memories": TINY_REPLAY

@@ -4,11 +4,13 @@ from unittest import mock
 
 import pytest
 import torch
+from gymnasium.wrappers import TransformReward
 
-from modularl_td3.envs.mujoco import TASKS
+from modularl_td3 import train
 from modularl_td3.launch import freeze
 from modularl_td3.launch.resolve import resolve
 from modularl_td3.launch.stored import saved_settings
+from tests.recipes.runs import TINY_REPLAY, Walk
 
 AMPERE, TURING = (8, 0), (7, 5)
 
@@ -59,24 +61,10 @@ def test_the_interval_on_a_cpu_and_one_that_is_given(given, every):
     assert completed(**given).eval_every == every
 
 
-# The mean reward of a step: with every control at its limit while the robot stays where it is,
-# by Gymnasium's formulas, and for a strong policy, half as much again as TD3's after 1,000,000
-# steps. Humanoid's is its 5 for standing, and 1.25 × 5 m/s.
-REWARDS = {
-    "HalfCheetah-v5": (-0.1 * 6, 1.5 * 10.574),
-    "Hopper-v5": (-1e-3 * 3, 1.5 * 3.226),
-    "Walker2d-v5": (-1e-3 * 6, 1.5 * 3.946),
-    "Ant-v5": (1 - 0.5 * 8, 1.5 * 3.942),
-    "Humanoid-v5": (-0.1 * 17 * 0.4**2, 5 + 1.25 * 5),
-    "InvertedPendulum-v5": (0, 1),
-}
+@pytest.mark.parametrize(("given", "ends"), [({}, (-12.5, 12.5)), ({"v_min": -1}, (-1, 12.5))])
+def test_the_support_follows_small_returns_unless_it_is_given(given, ends, tmp_path):
+    def env():
+        return TransformReward(Walk(), lambda _: 0.05)
 
-
-@pytest.mark.parametrize("env", TASKS)
-def test_each_warp_tasks_support_holds_its_returns_with_little_to_spare(env):
-    recipe = completed(env, device="cuda")
-    lowest, highest = (round(reward / (1 - recipe.gamma), 6) for reward in REWARDS[env])
-    assert recipe.v_min <= lowest
-    assert highest <= recipe.v_max
-    assert recipe.v_max - recipe.v_min <= 2 * (highest - lowest)
-    assert completed(env, device="cuda", v_max=77).v_max == 77
+    run = train(env, recipe="fast-td3", **TINY_REPLAY, **given, num_envs=2, steps=40, out=tmp_path)
+    assert run.learner.loss.support[[0, -1]].tolist() == pytest.approx(ends, rel=1e-4)

@@ -107,7 +107,7 @@ def test_minari_data_sets_of_one_name_are_no_rivals(add_run):
 def test_runs_with_something_unrecorded_are_pooled_only_if_asked(unnamed, add_run, capsys):
     add_run([1], **unnamed), add_run([1], seed=1, **unnamed)
     report("runs", "both.svg")
-    assert capsys.readouterr().out.count("none: one seed") == 2
+    assert capsys.readouterr().out.count("one seed  eval_return") == 2
     report("runs", "both.svg", ignore=list(unnamed))
     assert "none: one seed" not in capsys.readouterr().out
 
@@ -127,7 +127,7 @@ def test_the_interval_agrees_with_a_plain_bootstrap_and_repeats():
     means = np.sort(rng.choice(samples, (50_000, 12)))[:, 3:9].mean(axis=1)
     interval = bootstrap_interval(samples)
     np.testing.assert_allclose(interval, np.percentile(means, [2.5, 97.5]), atol=0.02)
-    assert interval == bootstrap_interval(samples)
+    assert (interval == bootstrap_interval(samples)).all()
 
 
 def test_a_run_that_has_ended_keeps_its_last_value_in_the_curves(add_run):

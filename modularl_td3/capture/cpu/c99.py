@@ -138,7 +138,10 @@ class _Writer:
     def _value(self, expression: Expression, dims: list[int]) -> str:
         if isinstance(expression, View):
             return self._element(expression, dims)
-        operands = [self._value(operand, dims) for operand in expression.operands]
+        operands = [
+            self._value(operand, dims) if f"{{{place}}}" in expression.template else ""
+            for place, operand in enumerate(expression.operands)
+        ]
         code = self._spelt(expression.template, expression.dtype).format(*operands)
         code = f"({code}) != 0" if expression.dtype == torch.bool else code
         kind, name = TYPES[expression.dtype], f"v{len(self._lines)}"

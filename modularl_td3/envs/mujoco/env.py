@@ -93,6 +93,8 @@ class MuJoCoEnv(StagedEnv):
         observation_noise: Any = None,
     ) -> None:
         count, device = checks.count("num_envs", num_envs, least=1), torch.device(device)
+        if device.type not in ("cpu", "cuda"):
+            raise InputError(f"MuJoCo cannot run on {device}. Use device='cpu' or 'cuda'.")
         import_extra("mujoco", extra="mujoco", purpose=type(self).__name__)
         from modularl_td3.envs.mujoco.models import control_space
 
@@ -193,7 +195,7 @@ class MuJoCoEnv(StagedEnv):
         return Part(self.data, self._names, "body", name)
 
     def site(self, name: str) -> Any:
-        """Return a site's `xpos`, [worlds, 3], and `xmat`, [worlds, 3, 3]."""
+        """Return a site's `xpos`, `xquat` and `xmat`, which is [worlds, 3, 3]."""
         return Part(self.data, self._names, "site", name)
 
     def sensor(self, name: str) -> Tensor:

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from modularl_td3.envs.mujoco.worlds import Worlds
@@ -23,10 +24,8 @@ PARAMETERS = {
 }
 FIELDS = {
     "joint": {"qpos": "qpos", "qvel": "qvel"},
-    "body": {
-        name: name for name in ("xpos", "xquat", "xmat", "xipos", "cvel", "cfrc_ext", "subtree_com")
-    },
-    "site": {"xpos": "site_xpos", "xmat": "site_xmat"},
+    "body": {name: name for name in ("xpos", "xquat", "xipos", "cvel", "cfrc_ext", "subtree_com")},
+    "site": {"xpos": "site_xpos", "xquat": "site_xquat"},
 }
 
 
@@ -76,10 +75,23 @@ class Part:
 
     def __getattr__(self, attribute: str) -> Tensor:
         fields = {} if attribute.startswith("_") else FIELDS[self._kind]
+        if attribute == "xmat" and "xquat" in fields:
+            return rotation_matrix(self.xquat)
         if attribute not in fields:
             raise AttributeError(f"It has no {attribute!r}, only {', '.join(fields)}.")
         index = self._names.index(self._kind, self._name, field := fields[attribute])
         return getattr(self._worlds, field)[:, index]
+
+
+def rotation_matrix(quaternion: Tensor) -> Tensor:
+    """[..., 4], with the real part first, to [..., 3, 3]."""
+    w, x, y, z = quaternion.unbind(-1)
+    entries = [
+        *(0.5 - y * y - z * z, x * y - w * z, x * z + w * y),
+        *(x * y + w * z, 0.5 - x * x - z * z, y * z - w * x),
+        *(x * z - w * y, y * z + w * x, 0.5 - x * x - y * y),
+    ]
+    return 2 * torch.stack(entries, -1).unflatten(-1, (3, 3))
 
 
 class Varied(NamedTuple):

@@ -32,7 +32,7 @@ class PlainWorlds(Worlds):
 
         def for_each_world(source: object, name: str) -> np.ndarray:
             one = np.asarray(getattr(source, name), np.float32)
-            return np.repeat((one.reshape(-1, 3, 3) if "xmat" in name else one)[None], count, 0)
+            return np.repeat(one[None], count, 0)
 
         names = (*STATE, "ctrl", *DERIVED * stepping.derives)
         arrays = {name: for_each_world(self._data, name) for name in names}

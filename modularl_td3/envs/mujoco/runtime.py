@@ -14,13 +14,10 @@ import warp as wp
 
 from modularl_td3.capture.cuda import garbage_collection_paused
 from modularl_td3.console import working
-from modularl_td3.errors import InputError
 
 
 def warp_device(device: torch.device) -> wp.Device:
     """Start Warp without its banner and module-load lines, and find torch's device in it."""
-    if device.type not in ("cpu", "cuda"):
-        raise InputError(f"MuJoCo Warp cannot run on {device}. Use device='cpu' or 'cuda'.")
     if wp.config.log_level == wp.LOG_INFO:  # any other level is the user's choice
         wp.config.log_level = wp.LOG_WARNING
     if device.type == "cpu":

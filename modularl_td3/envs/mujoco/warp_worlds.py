@@ -4,7 +4,6 @@ import copy
 
 import mujoco
 import mujoco_warp as mjw
-import numpy as np
 import torch
 import warp as wp
 
@@ -17,6 +16,22 @@ CONSTANTS = (
     *("body_subtreemass", "body_invweight0", "dof_invweight0", "tendon_invweight0"),
     "actuator_acc0",
 )
+
+
+@wp.kernel(enable_backward=False)
+def weigh_sliders(
+    dofs: wp.array[int],
+    bodies: wp.array[int],
+    mass: wp.array2d[float],
+    of_bodies: wp.array2d[wp.vec2],
+    of_dofs: wp.array2d[float],
+) -> None:
+    """MuJoCo gives a body that only slides the inverse of its mass. Warp's `set_const` does not."""
+    world, index = wp.tid()
+    dof = dofs[index]
+    inverse = 1.0 / mass[world % mass.shape[0], bodies[dof]]
+    of_bodies[world, bodies[dof]] = wp.vec2(inverse, 0.0)
+    of_dofs[world, dof] = inverse
 
 
 class WarpWorlds(Worlds):
@@ -51,11 +66,10 @@ class WarpWorlds(Worlds):
             if where.is_cpu:
                 # A CPU block has one thread. Told so, the solver runs in one launch: 8% faster.
                 self._model.block_dim.solve_megakernel = 1
-            if self._sets_constants:
-                inertia = np.full(count, model.stat.meaninertia)
-                self._model.stat.meaninertia = wp.array(inertia, dtype=float)
             self._data = data = mjw.make_data(model, nworld=count, nconmax=room[0], njmax=room[1])
             self._faulty, self._kept = wp.zeros(count, dtype=bool), wp.clone(data.qacc_warmstart)
+            sliding = np.flatnonzero(model.body_simple[model.dof_bodyid] == 2)
+            self._sliding = wp.array(sliding, dtype=int)
             self._step = Graph(self._record_step, where)
             needs_refresh = stepping.derives or self._sets_constants
             self._refresh = Graph(self._record_refresh, where) if needs_refresh else None
@@ -96,6 +110,14 @@ class WarpWorlds(Worlds):
         stepping, model, data = self._stepping, self._model, self._data
         if self._sets_constants:
             mjw.set_const(model, data, restore=False)
+            arrays = [
+                model.dof_bodyid,
+                model.body_mass,
+                model.body_invweight0,
+                model.dof_invweight0,
+            ]
+            size = (data.nworld, len(self._sliding))
+            wp.launch(weigh_sliders, dim=size, inputs=[self._sliding, *arrays])
         if not stepping.derives:
             return
         if stepping.lags and not model.nsensor:  # which spares the solver

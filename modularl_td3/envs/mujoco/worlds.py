@@ -12,8 +12,8 @@ from modularl_td3.errors import InputError
 # The fields of mjData that a world's future depends on, and those that follow from them.
 STATE = ("qpos", "qvel", "act", "mocap_pos", "mocap_quat", "time", "qacc_warmstart")
 DERIVED = (
-    *("xpos", "xquat", "xmat", "xipos", "cinert", "cvel", "cfrc_ext", "subtree_com"),
-    *("site_xpos", "site_xmat", "sensordata", "actuator_force", "qfrc_actuator"),
+    *("xpos", "xquat", "xipos", "cinert", "cvel", "cfrc_ext", "subtree_com"),
+    *("site_xpos", "site_xquat", "sensordata", "actuator_force", "qfrc_actuator"),
 )
 # A change of these changes constants that the solver reads.
 WITH_CONSTANTS = frozenset({"body_mass", "dof_armature"})
