@@ -44,6 +44,8 @@ nav:
       - comparing.md
       - export.md
       - offline.md
+      - plant.md
+      - robots.md
       - warm-start.md
       - goals.md
       - cameras.md
@@ -60,6 +62,7 @@ nav:
   - Reference:
       - reference/commands.md
       - settings.md
+      - reference/settings.md
       - runs.md
       - environments.md
       - loss.md
@@ -69,6 +72,7 @@ nav:
       - compilation.md
       - Python API:
           - Overview: api.md
+          - reference/names.md
           - reference/training.md
           - reference/policies.md
           - reference/losses.md

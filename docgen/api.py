@@ -19,11 +19,11 @@ STARS = {griffe.ParameterKind.var_positional: "*", griffe.ParameterKind.var_keyw
 
 def index() -> Iterator[str]:
     for page, names in TOPICS.items():
-        yield f"### {page.capitalize()}"
+        yield f"## {page.capitalize()}"
         rows = []
         for path in names:
             name = _title(path)
-            link = f"[`{name}`](reference/{page}.md#{name.lower().replace('.', '')})"
+            link = f"[`{name}`]({page}.md#{name.lower().replace('.', '')})"
             rows.append([link, escaped(_docstring(_find(path)).partition("\n")[0])])
         yield table(["Name", "Summary"], rows)
 

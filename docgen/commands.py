@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from docgen.markdown import from_help, table
 from modularl_td3.cli.parser import make_parser
 
-TAKES_SETTINGS = "It also takes every [setting](../settings.md) as a flag."
+TAKES_SETTINGS = "It also takes every [setting](settings.md) as a flag."
 
 
 def tables() -> Iterator[str]:

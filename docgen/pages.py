@@ -12,8 +12,8 @@ MARKER = "<!-- `make reference` generates the rest of this page from the code. -
 def stale_pages(docs: Path = DOCS) -> dict[Path, str]:
     """Return each page that disagrees with the code, and the text that it should have."""
     generated = {
-        "api.md": api.index(),
-        "settings.md": settings.tables(),
+        "reference/names.md": api.index(),
+        "reference/settings.md": settings.tables(),
         "reference/commands.md": commands.tables(),
         **{f"reference/{topic}.md": api.topic(topic) for topic in TOPICS},
     }

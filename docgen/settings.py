@@ -10,13 +10,14 @@ from modularl_td3.settings.declaration import settings_of
 from modularl_td3.settings.values import Setting
 
 GUIDES = {
-    "Run": "[Runs](runs.md), [Environments](environments.md), [workers and Ray](distributed.md) "
-    "and [`init_from`](warm-start.md)",
-    "Networks": "[Networks](networks.md) and [Cameras](cameras.md)",
-    "Logged data": "[Learning from logged data](offline.md)",
-    "Replay": "[Replay](replay.md) and [Goals](goals.md)",
-    "Actor and critics": "[exploration](networks.md#exploration) and "
-    "[pruning](networks.md#pruning)",
+    "A real plant": "[the plant guide](../plant.md)",
+    "Run": "[Runs](../runs.md), [Environments](../environments.md), "
+    "[workers and Ray](../distributed.md) and [`init_from`](../warm-start.md)",
+    "Networks": "[Networks](../networks.md) and [Cameras](../cameras.md)",
+    "Logged data": "[Learning from logged data](../offline.md)",
+    "Replay": "[Replay](../replay.md) and [Goals](../goals.md)",
+    "Actor and critics": "[exploration](../networks.md#exploration) and "
+    "[pruning](../networks.md#pruning)",
 }
 
 

@@ -10,7 +10,7 @@ from tests.recipes.runs import ROOT, python
 
 
 def test_every_public_name_resolves_and_is_in_the_manual():
-    manual = (ROOT / "docs" / "api.md").read_text()
+    manual = (ROOT / "docs" / "reference" / "names.md").read_text()
     for name in modularl_td3.__all__:
         assert getattr(modularl_td3, name).__name__ == name
         assert f"`{name}" in manual

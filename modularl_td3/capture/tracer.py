@@ -78,8 +78,9 @@ class Tracer:
         inputs = _storages([args, kwargs])
         if operation is aten.lift_fresh.default:  # of `torch.tensor`, which each run must copy
             self._note_literal(args[0])
-            self._remember(args[0], Source("result", len(self.operations) - 1), set())
-            return operation(*args, **kwargs)
+            result = operation(*args, **kwargs)
+            self._remember(result, Source("result", len(self.operations) - 1), set())
+            return result
 
         named = {name: self._refer(value) for name, value in kwargs.items()}
         self.operations.append((operation, self._refer(args), named))

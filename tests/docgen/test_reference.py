@@ -18,8 +18,8 @@ def test_an_edited_default_is_stale_and_an_edited_introduction_is_not(tmp_path):
     docs = shutil.copytree(DOCS, tmp_path / "docs")
     for page, text in stale_pages(docs).items():
         page.write_text(text)
-    page = docs / "settings.md"
-    page.write_text(fresh := page.read_text().replace("# Settings", "# Options"))
+    page = docs / "reference" / "settings.md"
+    page.write_text(fresh := page.read_text().replace("# All settings", "# Options"))
     assert stale_pages(docs) == {}
     page.write_text(fresh.replace("| `gamma` | 0.99 |", "| `gamma` | 0.9 |"))
     assert stale_pages(docs) == {page: fresh}

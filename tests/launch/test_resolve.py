@@ -77,6 +77,6 @@ def test_a_rate_that_a_recipe_sets_for_one_side_outlasts_the_preset():
 
 
 def test_the_manual_names_every_setting():
-    manual = (ROOT / "docs" / "settings.md").read_text()
+    manual = (ROOT / "docs" / "reference" / "settings.md").read_text()
     names = {name for recipe in RECIPES.values() for name in settings_of(recipe)}
     assert {name for name in names if f"`{name}`" not in manual} == set()

@@ -7,6 +7,7 @@ import gymnasium as gym
 import pytest
 
 from modularl_td3.capture.captured import Captured
+from modularl_td3.datasets import estimation
 from modularl_td3.launch import runs
 from modularl_td3.launch.resolve import applied
 from modularl_td3.launch.sweep import api, job
@@ -93,5 +94,7 @@ def cut_down(monkeypatch):
     monkeypatch.setattr(runs, "resume", short_resume)
     monkeypatch.setattr(api, "_executor", lambda *_: (InThisProcess(), 1))
     monkeypatch.setattr(Captured, "__init__", eager)
+    for name in "FEWEST_UPDATES", "UPDATES_FOR_A_STEP":
+        monkeypatch.setattr(estimation, name, 1)
     for module in evaluation, run:
         monkeypatch.setattr(module, "score", short_score)

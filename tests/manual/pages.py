@@ -11,7 +11,7 @@ from tests.recipes.runs import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NOT_RUN = re.compile(r"<!-- not run: (\S.*) -->\s*")
-FILE_NAME = re.compile(r"# (\w+\.(?:py|toml))\n")
+FILE_NAME = re.compile(r"(?:#|//) (\w+\.(?:py|toml|c))\n")
 
 
 class Block(NamedTuple):

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import subprocess
 import tomllib
 from pathlib import Path
 
@@ -27,7 +28,9 @@ def follow(page):
             for words in block.commands():
                 _command(words, should_run=not block.why_not_run)
         else:
-            {"toml": tomllib.loads, "json": json.loads, "text": str}[block.language](block.code)
+            {"toml": tomllib.loads, "json": json.loads, "text": str, "c": str}[block.language](
+                block.code
+            )
         if block.file_name:
             Path(block.file_name).write_text(block.code, encoding="utf-8")
     return names
@@ -42,6 +45,8 @@ def _command(words, should_run):
             resolve({name: value for name, value in given.items() if name not in NO_SETTINGS})
         case ["modularl-td3", *arguments]:
             parse(arguments)
+        case ["cc", *_] if should_run:
+            assert not subprocess.run(words, check=True, capture_output=True).stderr
         # Other programs are not run, but what they name in the repository must be there.
         case ["make", target, *_]:
             assert re.search(rf"^{target}:", (ROOT / "Makefile").read_text(), re.MULTILINE), target

@@ -68,3 +68,9 @@ def test_a_page_that_has_drifted_fails(text, error, empty_folder, cut_down):
 @pytest.mark.slow
 def test_the_tutorial_at_full_length_deploys_a_policy_that_parks_the_crane():
     assert follow(ROOT / "docs" / "tutorial.md")["info"]["is_success"]
+
+
+@pytest.mark.slow
+def test_the_plant_guide_at_full_length_ends_in_a_c_program_that_beats_the_old_controller():
+    names = follow(ROOT / "docs" / "plant.md")
+    assert names["new"] > 0.7 * names["old"]  # both are negative

@@ -24,7 +24,7 @@ FILES = [
 
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.name)
 def test_a_recipe_uses_only_public_names(file):
-    manual = (ROOT / "docs" / "own-recipe.md").read_text()
+    manual = (ROOT / "docs" / "reference" / "recipes.md").read_text()
     for node in ast.walk(ast.parse(file.read_text())):
         if isinstance(node, ast.ImportFrom):
             assert not node.module.startswith("modularl_td3.")
@@ -36,9 +36,9 @@ def test_a_recipe_uses_only_public_names(file):
                 assert node.attr in td3.__all__
             elif ast.unparse(node.value) in ("self", "super()") and node.attr[0] != "_":
                 is_method = inspect.isroutine(getattr(td3.TD3Recipe, node.attr, None))
-                assert not is_method or f"`{node.attr}(" in manual
+                assert not is_method or f"def {node.attr}(" in manual
         elif isinstance(node, ast.FunctionDef) and node.name[0] != "_":
-            assert not hasattr(td3.TD3Recipe, node.name) or f"`{node.name}" in manual
+            assert not hasattr(td3.TD3Recipe, node.name) or f".{node.name}`" in manual
 
 
 def test_a_setting_that_is_declared_again_keeps_its_limits():
