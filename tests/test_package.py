@@ -33,6 +33,8 @@ def test_importing_the_loss_brings_no_tools_along():
         "defaults",
         "devices",
         "errors",
+        "importing",
+        "requirements",
         "suggestions",
         "internals",
     }

@@ -23,14 +23,6 @@ UNDISPATCHED_READS = {
 CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 SPLITS = {torch.tensor_split, Tensor.tensor_split}
 BRANCH_FIX = "use torch.where in place of a branch or a boolean index"
-# These copy LAPACK's status to the host.
-WAIT_ON_A_GPU = {
-    "_linalg_check_errors": "use the function's _ex form, such as torch.linalg.solve_ex",
-    **dict.fromkeys(
-        ("_linalg_eigh", "linalg_eig", "_linalg_svd", "linalg_lstsq", "linalg_pinv"),
-        "this decomposition waits for the GPU; use torch.linalg.solve_ex or cholesky_ex",
-    ),
-}
 RESEEDING = "it sets the state of a random generator, as checkpointing or seeding does"
 PLUMBING = tuple(f"{Path(f).parent}{os.sep}" for f in (torch.__file__, pytorch.__file__, __file__))
 
@@ -96,7 +88,7 @@ class Recording:
         """`given` has all arguments by name."""
         if _reads_values(operation, given):
             self.note_synchronisation()
-        elif (fix := WAIT_ON_A_GPU.get(pytorch.name(operation))) and any(
+        elif (fix := pytorch.WAIT_ON_A_GPU.get(pytorch.name(operation))) and any(
             devices.is_accelerator(tensor.device) for tensor in tensors(given)
         ):
             self.note_synchronisation(fix)

@@ -15,6 +15,7 @@ from modularl_td3.generators import generators_kept
 from modularl_td3.modules.architecture import Architecture
 from modularl_td3.modules.ends import ActionInput
 from modularl_td3.objectives.support.functional import evaluating, layers_of
+from modularl_td3.objectives.td3 import TD3Loss
 
 MARGIN = 0.1  # of the range of possible values; critics overshoot it a little while they learn
 
@@ -47,11 +48,10 @@ class LogSummary:
             return {}
         device = next(network.parameters()).device
         batch = TensorDict(self.held_out, [len(self.held_out["action"])], device=device)
-        with torch.no_grad(), generators_kept(), _buffers_kept(loss):
-            with (
-                set_exploration_type(ExplorationType.DETERMINISTIC),
-                evaluating([*network.modules()]),
-            ):
+        networks = [network, loss, *(loss.networks() if isinstance(loss, TD3Loss) else ())]
+        layers = [layer for one in networks for layer in one.modules()]
+        with torch.no_grad(), generators_kept(), _buffers_kept(loss), evaluating(layers):
+            with set_exploration_type(ExplorationType.DETERMINISTIC):
                 action = network(batch.exclude("action"))["action"]
             errors = {"action_error": _distance(action, batch["action"], architecture)}
             with suppress(NotImplementedError):  # a loss may have nothing but phases

@@ -22,6 +22,14 @@ SUBMODULES = "_modules"
 MODULE_STATE = frozenset({SUBMODULES, "_parameters", "_buffers", "training"})
 # Where a recurrent layer remembers the weights that it last ran on.
 WEIGHT_CACHES = ("_flat_weights", "_flat_weight_refs")
+# Operations that copy LAPACK's status to the host, and what to do about each.
+WAIT_ON_A_GPU = {
+    "_linalg_check_errors": "use the function's _ex form, such as torch.linalg.solve_ex",
+    **dict.fromkeys(
+        ("_linalg_eigh", "linalg_eig", "_linalg_svd", "linalg_lstsq", "linalg_pinv"),
+        "this decomposition waits for the GPU; use torch.linalg.solve_ex or cholesky_ex",
+    ),
+}
 
 
 def intercept(handler: Handler) -> AbstractContextManager:

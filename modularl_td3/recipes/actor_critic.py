@@ -135,6 +135,10 @@ class ActorCriticRecipe(td3.OffPolicyRecipe, section="Actor and critics"):
         if td3.share_encoders(actor, *critics):
             arguments["shared_learns_from"] = "critics"
         loss = self.loss(actor, critics, action_spec=action_spec, **arguments)
+        if not isinstance(loss, td3.TD3Loss):
+            raise td3.InputError(
+                f"loss is a {type(loss)}. Give a subclass of this package's TD3Loss."
+            )
         return td3.TD3Learner(loss, phases=self.phases(loss), **self.learner_arguments())
 
     def phases(self, loss: td3.TD3Loss) -> list[td3.Phase]:

@@ -5,6 +5,7 @@ import shlex
 import pytest
 import torch
 
+from examples.custom_task import Puck
 from modularl_td3 import RunError
 from modularl_td3.bench import survey as surveying
 from modularl_td3.bench import workloads
@@ -91,6 +92,22 @@ def test_a_case_that_fails_or_dies_is_named():
     assert "it failed with" in race([broken], "td3", QUICK)[broken]
     with Process(60) as process, pytest.raises(RunError, match="died"):
         process.call(os._exit, 1)
+
+
+class Greedy(Puck):
+    def initial_state(self, random):
+        if self.batch_size[0] > 2:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return super().initial_state(random)
+
+
+@pytest.mark.processes
+def test_a_size_that_runs_out_of_memory_leaves_the_other_results(tmp_path):
+    flags = ["--num-envs", "2", "3", "--measure", "stepping", "--contenders", "batched", "--quick"]
+    assert main(["bench", f"{__name__}:Greedy()", *flags, "--out", str(tmp_path)]) == 0
+    small, large = json.loads((tmp_path / "vector_envs.json").read_text())["cases"]
+    assert min(small["steps_per_second"]) > 0
+    assert "out of memory" in large["skipped"]
 
 
 @pytest.mark.processes

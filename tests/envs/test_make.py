@@ -59,7 +59,7 @@ def test_evaluation_takes_gymnasiums_own_env_when_there_is_one():
     evaluation = partial(make_evaluation_env, num_envs=2, device="cpu", seed=0)
     assert type(evaluation("Pendulum-v1")) is GymnasiumEnvs
     assert type(evaluation(Slider)) is Slider
-    with pytest.raises(InputError, match="a video needs a Gymnasium environment"):
+    with pytest.raises(InputError, match="a video needs a Gymnasium or MuJoCo env"):
         evaluation(Slider, render=True)
     with pytest.raises(InputError, match="render_mode='rgb_array'"):
         evaluation(Counter, render=True)

@@ -12,8 +12,8 @@ import pytest
 import modularl_td3
 
 PACKAGE = Path(modularl_td3.__file__).parent
-# Public in spite of the underscore: named tuples' members, `os._exit` and TorchRL's mask keys.
-DOCUMENTED = {"_asdict", "_replace", "_fields", "_exit", "_reset", "_step"}
+# Public in spite of the underscore: named tuples' members, `os._exit` and the keys of masks.
+DOCUMENTED = {"_asdict", "_replace", "_fields", "_exit", "_reset", "_step", "_log"}
 # What a library's base class has its subclasses define, and the test that fails without it.
 HOOKS = {
     "_AcceptedKeys": "objectives/test_torchrl_interface.py::test_nested_keys",

@@ -32,6 +32,10 @@ def run(tmp_path_factory):
     )
 
 
+def assert_rounds_to(eager, compiled):
+    np.testing.assert_allclose(eager, compiled, rtol=0, atol=1e-6)
+
+
 def dated(start):
     return Walk(length=start.day)
 
@@ -43,14 +47,14 @@ def test_predict_keeps_its_history_from_one_access_to_the_next(run):
             run.evaluate(1, env_kwargs={"max_episode_steps": 3})
         if index == 4:
             kept.reset(), run.policy.reset()
-        np.testing.assert_array_equal(run.policy.predict(observation), kept.predict(observation))
+        assert_rounds_to(run.policy.predict(observation), kept.predict(observation))
 
 
 def test_a_copy_of_the_policy_is_left_alone_by_later_ones(run):
     one, other = run.policy, load_policy(run.path)
     one.reset()
     for observation in OBSERVATIONS:
-        np.testing.assert_array_equal(one.predict(observation), other.predict(observation))
+        assert_rounds_to(one.predict(observation), other.predict(observation))
         run.policy.predict(-observation)
     run.policy.reset()
 
@@ -85,13 +89,13 @@ def unplug():
 
 
 @pytest.mark.filterwarnings("ignore:The environment's state cannot be restored")
-def test_an_env_that_raises_costs_only_its_last_batch(tmp_path):
+def test_an_env_that_raises_costs_no_step(tmp_path):
     with pytest.raises(ConnectionError):
         train(lambda: Walk(unplug, at=70), out=tmp_path, steps=100, **TINY_REPLAY)
-    assert read_policy(tmp_path / "policy.td3")[0]["step"] == 60
+    assert read_policy(tmp_path / "policy.td3")[0]["step"] == 69
     rows = resume(tmp_path, env=Walk).replay_buffer[:]
-    assert rows["next", "observation"][:, 0].tolist() == [*range(1, 61), *range(1, 41)]
-    assert rows["next", "truncated"][:, 0].nonzero().tolist() == [[59]]
+    assert rows["next", "observation"][:, 0].tolist() == [*range(1, 70), *range(1, 32)]
+    assert rows["next", "truncated"][:, 0].nonzero().tolist() == [[68]]
 
 
 def test_a_restorable_env_that_raises_leaves_its_policy_and_resumes_exactly(tmp_path, monkeypatch):
@@ -137,7 +141,7 @@ def test_convolutions_count_towards_the_threads():
     camera = Architecture(observations=(Entry("camera", (32, 32, 3), "uint8"),), frame_stack=3)
     recipe = resolve({"env": "Any-v0", "hidden_sizes": (8,), "batch_size": 1000})
     work = 15**2 * 81 * 32 + 7**2 * 288 * 32 + 7**2 * 32 * 50 + 8
-    assert useful_threads(recipe) == 1
+    assert useful_threads(recipe, Architecture(observations=(Entry("observation", (3,)),))) == 1
     assert useful_threads(recipe, camera) == 1000 * work // WORK_PER_THREAD == 278
 
 

@@ -42,7 +42,9 @@ def _command(words, should_run):
             assert main(arguments) == 0, shlex.join(words)
         case ["modularl-td3", "train" | "sweep" as command, *arguments]:
             given = parse([command, *arguments])
-            resolve({name: value for name, value in given.items() if name not in NO_SETTINGS})
+            settings = {name: value for name, value in given.items() if name not in NO_SETTINGS}
+            for env in given["env"] if command == "sweep" else [given.get("env")]:
+                resolve(settings | ({"env": env} if env else {}))
         case ["modularl-td3", *arguments]:
             parse(arguments)
         case ["cc", *_] if should_run:

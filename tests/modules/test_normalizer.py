@@ -9,7 +9,7 @@ from modularl_td3.modules.normalizer import RunningNormalizer
 
 def test_keeps_the_moments_of_everything_seen():
     normalizer = RunningNormalizer(2)
-    batches = [100 + 3 * torch.randn(*shape, 2) for shape in [(), (0,), (1,), (50,), (4, 7)]]
+    batches = [100 + 9 * torch.rand(*shape, 2) for shape in [(), (0,), (1,), (50,), (4, 7)]]
     for batch in batches:
         output = normalizer(batch)
     rows = torch.cat([batch.reshape(-1, 2) for batch in batches]).double()
@@ -78,3 +78,9 @@ def test_a_feature_that_never_moved_gives_0_when_it_does(constant, later):
     for _ in range(3):
         normalizer(torch.tensor([[constant, -1.0], [constant, 1.0]] * 99))
     assert normalizer.eval()(torch.tensor([later, 1.0])).tolist() == pytest.approx([0, 1])
+
+
+def test_a_feature_that_mostly_rests_is_divided_by_the_size_of_its_moves():
+    """Mean 1, variance 9 and mean distance 1.8: the spread is sqrt(2 / pi) * 9 / 1.8, and not 3."""
+    output = RunningNormalizer(1)(torch.tensor([[0.0]] * 9 + [[10.0]]))
+    assert output[-1].item() == pytest.approx(9 / 3.98942, rel=1e-4)

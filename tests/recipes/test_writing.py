@@ -38,7 +38,8 @@ def test_a_recipe_uses_only_public_names(file):
                 is_method = inspect.isroutine(getattr(td3.TD3Recipe, node.attr, None))
                 assert not is_method or f"def {node.attr}(" in manual
         elif isinstance(node, ast.FunctionDef) and node.name[0] != "_":
-            assert not hasattr(td3.TD3Recipe, node.name) or f".{node.name}`" in manual
+            overrides = inspect.isroutine(getattr(td3.TD3Recipe, node.name, None))
+            assert not overrides or f"def {node.name}(" in manual
 
 
 def test_a_setting_that_is_declared_again_keeps_its_limits():

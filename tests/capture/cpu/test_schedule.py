@@ -3,7 +3,8 @@ from hypothesis import strategies as st
 
 from modularl_td3.capture.cpu.schedule import ALWAYS_DIVIDED, Size, schedule
 
-SIZES = st.builds(Size, st.integers(1, 200), st.sampled_from([1, 64]), st.integers(1, 2**24))
+LANES = st.none() | st.floats(0, 1, exclude_max=True)
+SIZES = st.builds(Size, st.integers(1, 200), st.sampled_from([1, 64]), st.integers(1, 2**24), LANES)
 
 
 @given(st.lists(SIZES, min_size=1, max_size=30), st.integers(2, 5), st.randoms())
