@@ -5,7 +5,7 @@ from types import ModuleType
 
 ENV_FIX = "Fix the environment"
 LEARNING_FIX = "Learning has diverged: lower lr, or scale the rewards down"
-SAVED = "The environment failed, and the run is saved at step"  # a note on its exception
+SAVED = "The run is saved at step"  # starts a note on an env's exception
 
 
 class InputError(ValueError):
@@ -17,7 +17,7 @@ class RunError(RuntimeError):
 
 
 class NotFinite(RunError):
-    """An action was NaN or infinite, and was not taken."""
+    """An env's value or an action was NaN or infinite. Such an action was not taken."""
 
     steps = 0  # of each env, from the start of the batch up to the cause
 

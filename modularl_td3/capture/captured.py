@@ -22,7 +22,8 @@ from modularl_td3.errors import RunError
 MOST_VARIANTS, CALLS_FOR_ANOTHER = 16, 1000
 # The calls between audits grow by this factor, until audits take this share of the time.
 AUDIT_GROWTH, AUDIT_SHARE = 32, 1 / 300
-# Among disturbed calls, the guard is checked on each of the first, and then at a prime interval.
+# Where other code runs between calls, the guard is checked on each of the first calls, and then at
+# an interval, which is prime so as not to keep step with that code.
 PROBATION, CHECK_EVERY = 256, 61
 
 _python_runs = 0  # of all steps. Each may have changed what another one reads.
@@ -59,7 +60,8 @@ class Captured:
 
     - Capture. The step runs once, traced and watched. If a graph can repeat it, its work on
       tensors is undone and done by that graph. If not, the step runs eagerly, after a warning.
-    - Guard. A graph serves only while each Python value that the step read is unchanged.
+    - Guard. A graph serves while each Python value that the step read is unchanged. That is
+      checked before each call, except under `repeating` and `pin`.
     - Audit. The second call, and ever fewer later ones, are traced again and must be the same.
 
     So the step's Python runs at most once in a call. While traced, it finds

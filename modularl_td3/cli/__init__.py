@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             with blaming_old_releases():
                 getattr(commands, given.pop("command"))(**given)
         except (InputError, RunError) as error:
-            alert(f"Error: {error}")
+            alert("\n".join([f"Error: {error}", *getattr(error, "__notes__", ())]))
             return 2 if isinstance(error, InputError) else 1
         except OSError as error:  # a lost connection, whose traceback would only hide the cause
             if not (notes := [n for n in getattr(error, "__notes__", ()) if n.startswith(SAVED)]):

@@ -12,7 +12,7 @@ from torchrl.envs import EnvBase
 
 from modularl_td3 import checks
 from modularl_td3.collectors.acting import Policy, hidden_keys
-from modularl_td3.collectors.rollouts import make_rollout, number_new_episodes
+from modularl_td3.collectors.rollouts import ArrayRollout, make_rollout, number_new_episodes
 from modularl_td3.columns import flat
 from modularl_td3.envs.base import BatchedEnv
 from modularl_td3.envs.info import InfoMeans, missing_info
@@ -155,6 +155,11 @@ class DeviceCollector(BaseCollector):
             if isinstance(self.env, SimulatorEnv):  # which would take the reset for a step's own
                 self.env.reset()
             self.set_seed(seed)
+
+    def check_readings(self) -> None:
+        """End a batch before a NaN from an env whose steps a resume cannot take again."""
+        if isinstance(self._rollout, ArrayRollout):
+            self._rollout.checks_readings = not self.restorable
 
     @property
     def controller(self) -> Callable[[Any], Any] | None:

@@ -23,7 +23,7 @@ from modularl_td3.errors import NotFinite
 from modularl_td3.replay.steps import DONE, columns_of, end_episodes
 
 LATE = 1.5  # usual intervals between steps; a missed sample makes 2
-SWITCH_SECONDS = 1e-4  # for which another thread may keep Python's lock from the acting one
+SWITCH_SECONDS = 1e-4  # the longest that another thread may hold the GIL while this one waits
 
 
 class RealtimeCollector:
@@ -38,20 +38,25 @@ class RealtimeCollector:
         self._policy, self._acting = policy, copy.deepcopy(policy)
         self._inner = DeviceCollector(env, self._acting, **options)
         self._inner.rehearse()
+        self._inner.check_readings()
         self.num_envs, self.controller = self._inner.num_envs, None
         self.unfinished: TensorDictBase | None = None
-        self.stops_at_an_end = False  # of an episode, so that the env can be lent
-        self._last_step, self._frames, self._taken = last_step, 0, 0  # returned, and by the thread
+        self.stops_at_an_end = (
+            False  # stop when an episode ends, so that evaluation can use the env
+        )
+        self._last_step = last_step
+        self._frames = 0  # steps that `collect` has returned
+        self._taken = 0  # steps that the thread has taken
         self._steps: deque[TensorDictBase] = deque()
         self._news: deque[tuple] = deque(maxlen=1)  # the latest weights, and who is to act
-        self._infos: deque[dict[str, float]] = deque()
-        self._intervals: deque[float] = deque()
+        self._notes: deque[tuple[dict[str, float], float | None]] = deque()  # info and interval
+        self._intervals: list[float] = []  # of the steps returned since `take_info`
         self._means = InfoMeans()
         self._progress = threading.Event()
         self._thread: threading.Thread | None = None
         self._running = ExitStack()
         self._is_stopping = False
-        self._failure: BaseException | None = None
+        self.failure: BaseException | None = None
 
     @property
     def backlog(self) -> int:
@@ -69,11 +74,11 @@ class RealtimeCollector:
         self.unfinished = None
         while self.backlog < frames:
             if not self._is_acting() and self.backlog < frames:
-                if self._failure is not None:
-                    if isinstance(self._failure, NotFinite):
-                        self._failure.steps += len(self._steps)
+                if self.failure is not None:
+                    if isinstance(self.failure, NotFinite):
+                        self.failure.steps += len(self._steps)
                     self.unfinished = self._take(self.backlog) if self._steps else None
-                    raise self._failure
+                    raise self.failure
                 if self._taken >= self._last_step:
                     raise RuntimeError(f"The run ends at step {self._last_step:,}.")
                 self._start()
@@ -100,9 +105,7 @@ class RealtimeCollector:
 
     def take_info(self) -> dict[str, float]:
         """Return the means of the env's info, and the count of late steps, since the last call."""
-        while self._infos:
-            self._means.add({k.removeprefix("info/"): v for k, v in self._infos.popleft().items()})
-        intervals = np.array([self._intervals.popleft() for _ in range(len(self._intervals))])
+        intervals, self._intervals = np.array(self._intervals), []
         late = (intervals > LATE * np.median(intervals)).sum() if intervals.size else 0
         return self._means.take() | {"late_steps": int(late) * self.num_envs}
 
@@ -110,7 +113,7 @@ class RealtimeCollector:
         pass
 
     def state_dict(self) -> dict[str, Any]:
-        """The policy's counts are those of now. Its weights are replaced before it next acts."""
+        """The policy's step counts are current. Its weights are replaced before it next acts."""
         policy = copy.deepcopy(self._acting.state_dict())
         frames, ids = self._frames, torch.arange(self.num_envs)
         return {"frames": frames, "traj_ids": ids, "policy": dict(policy), "env": None}
@@ -124,6 +127,10 @@ class RealtimeCollector:
 
     def _take(self, frames: int) -> TensorDictBase:
         self._frames += frames
+        for _ in range(min(frames // self.num_envs, len(self._notes))):
+            info, interval = self._notes.popleft()
+            self._means.add({key.removeprefix("info/"): value for key, value in info.items()})
+            self._intervals += [] if interval is None else [interval]
         return torch.cat([self._steps.popleft() for _ in range(frames // self.num_envs)], dim=1)
 
     def _start(self) -> None:
@@ -145,7 +152,7 @@ class RealtimeCollector:
         except BaseException as error:
             if self._inner.unfinished is not None:  # the step was whole, and its reset failed
                 self._steps.append(self._inner.unfinished)
-            self._failure = error
+            self.failure = error
         self._progress.set()
 
     def _keep_acting(self) -> None:
@@ -157,10 +164,11 @@ class RealtimeCollector:
             step = self._inner.collect(self.num_envs)
             self._taken += self.num_envs
             now, has_ended = perf_counter(), step[DONE].numpy().any()
-            if before is not None and not has_ended:  # a reset takes its own time
-                self._intervals.append(now - before)
+            # A reset takes its own time.
+            self._notes.append(
+                (self._inner.take_info(), None if before is None or has_ended else now - before)
+            )
             before = None if has_ended else now
-            self._infos.append(self._inner.take_info())
             self._steps.append(step)
             self._progress.set()
             if has_ended and self.stops_at_an_end:

@@ -205,6 +205,7 @@ class ArrayRollout(BatchedRollout):
 
     env: Any  # a GymnasiumAdapter
     controller: Callable[[Any], Any] | None = None  # acts in the policy's place
+    checks_readings = False  # at once, so that the steps before a bad one can be kept
 
     def __init__(self, env: Any, policy: Policy, traj_ids: Tensor, compile: bool) -> None:
         super().__init__(env, policy, traj_ids)
@@ -237,10 +238,11 @@ class ArrayRollout(BatchedRollout):
         written: list[Columns] = []
         try:
             self._step(steps, arrays, written)
-        except NotFinite:
-            raise
         except Exception as error:  # a plant's steps so far are worth keeping
             self.failure = error
+        if self.checks_readings and written:
+            self._stop_at_a_bad_reading(arrays, written)
+        if self.failure is not None:
             arrays = {key: array[:, : len(written)] for key, array in arrays.items()}
         arrays[NEXT_DONE] = done = arrays["next", "terminated"] | arrays["next", "truncated"]
         arrays |= {key: np.zeros(done.shape, np.bool_) for key in NEVER_SET}
@@ -252,7 +254,7 @@ class ArrayRollout(BatchedRollout):
         call, envs_turn, controller = self._captured, self.envs_turn, self.controller
         for step in range(steps):
             entries = call()  # also under a controller, as it keeps its history and its count
-            if controller is not None:
+            if controller is not None and math.isfinite(action.sum()):
                 action[...] = env.controlled(controller)
             for track, live in before:
                 track[step] = live
@@ -269,6 +271,15 @@ class ArrayRollout(BatchedRollout):
                 number_new_episodes(self.traj_ids, self.inputs["is_init"])
                 with envs_turn:
                     env.reset_arrays(is_init[:, 0])
+
+    def _stop_at_a_bad_reading(self, arrays: dict[Any, np.ndarray], written: list[Columns]) -> None:
+        names = {under_next(key): repr(key) for key in self.env.observations}
+        for key, name in (names | {("next", "reward"): "reward"}).items():
+            values = arrays[key][:, : len(written)]
+            if values.dtype.kind == "f" and not (is_finite := np.isfinite(values)).all():
+                del written[np.nonzero(~is_finite)[1].min() :]
+                self.failure = NotFinite(f"the environment's {name} is NaN or infinite. {ENV_FIX}.")
+                self.failure.steps = len(written) + 1
 
     def _not_finite(self, step: int) -> NotFinite:
         faulty = [

@@ -141,14 +141,14 @@ def estimate_on(
         float(end * horizon) for end in (rewards.min().clamp(max=0), rewards.max().clamp(min=0))
     )
     if unseen > MOST_UNSEEN:
-        cause = f"at {unseen:.0%} of its steps, the policy's action is unlike any that was logged"
+        cause = f"at {unseen:.0%} of the log's steps, its action is unlike any that was logged"
     elif not (estimate.high >= lowest and estimate.low <= highest):
         cause = "the critics' values leave the range that its rewards allow"
     else:
         return estimate
     doubt = (
-        f"The policy is too far from the log to judge: {cause}. Log a controller that is nearer to "
-        "it, or one with more noise."
+        f"The policy is too far from the log to judge: {cause}. Train one that stays nearer, as "
+        "td3-bc does with a lower bc_alpha, or log a controller with more noise."
     )
     return Estimate(
         math.nan, -math.inf, math.inf, estimate.logged, (-math.inf, math.inf), unseen, doubt
@@ -203,9 +203,8 @@ def _judged(loss: FittedQ, rows: TensorDictBase, left: Tensor) -> tuple[Tensor, 
     Langford, 2002). So a critic's error counts only as far as the policy differs from the log.
     """
     state, offset = rows["state"], rows["offset"]
-    mean, spread = loss.offset_model(state)
     gains = loss.values(state, 0 * offset, left) - loss.values(state, offset, left)
-    return gains, (mean.abs() > UNSEEN * spread).any(-1)
+    return gains, (loss.rarity(state) > UNSEEN).any(-1)
 
 
 def _summed_up(logged: Tensor, gains: Tensor, unseen: float) -> Estimate:

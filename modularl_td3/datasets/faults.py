@@ -9,6 +9,7 @@ from modularl_td3.datasets.recording import Field, Recording
 from modularl_td3.errors import InputError
 
 BLOCK_NUMBERS = 1 << 17  # a block's temporary arrays stay in the processor's cache
+CORRECT_IT = "Correct the value, or remove its episode"
 
 
 def blocks(values: np.ndarray) -> Iterator[slice]:
@@ -35,10 +36,12 @@ def refuse_first(
             )
 
 
-def require_finite(recording: Recording, field: Field, skip: np.ndarray | None = None) -> None:
+def require_finite(
+    recording: Recording, field: Field, skip: np.ndarray | None = None, fix: str = CORRECT_IT
+) -> None:
     def explain(value: float, _: int) -> str:
         fault = "is blank or NaN" if np.isnan(value) else "is infinite or too large for float32"
-        return f"{fault}. Correct the value, or remove its episode."
+        return f"{fault}. {fix}."
 
     if field.values.dtype.kind != "f":
         return

@@ -12,6 +12,7 @@ from modularl_td3.objectives.phase import Phase
 from modularl_td3.objectives.soft_update import SoftUpdate
 
 CRITICS, WIDTH, TAU = 4, 64, 0.1
+MODES = 4  # of each action's distribution: one normal would fill the gap between on and off
 LEAST_SPREAD = 0.01  # of the actions' scale: a difference below this does not matter
 
 
@@ -34,7 +35,7 @@ class Networks(nn.Module):
 
 
 class FittedQ(nn.Module):
-    """Critics of a fixed policy, and a normal model of how the logged actions differ from its own.
+    """Critics of a fixed policy, and a density of how the logged actions differ from its own.
 
     A row has "state", "next_state", "reward", "goes_on", a "weights" entry for each critic, and
     "offset": the logged action minus the policy's. A value is the return over the steps that are
@@ -46,12 +47,12 @@ class FittedQ(nn.Module):
         self.gamma, self.length = gamma, length
         self.critics = Networks(CRITICS, states + actions + 1, 1)
         self.targets = copy.deepcopy(self.critics).requires_grad_(False)
-        self.offsets = Networks(1, states, 2 * actions)
+        self.offsets = Networks(1, states, 3 * MODES * actions)
 
     def phases(self) -> list[Phase]:
         follow = SoftUpdate(self.critics, self.targets, tau=TAU).step
         return [
-            Phase("critics", self.value_loss, self.critics.parameters, after=follow),
+            Phase("critic", self.value_loss, self.critics.parameters, after=follow),
             Phase("offsets", self.offset_loss, self.offsets.parameters, every=4),
         ]
 
@@ -64,8 +65,7 @@ class FittedQ(nn.Module):
         return (batch["weights"].T * errors.square()).mean()
 
     def offset_loss(self, batch: TensorDictBase) -> Tensor:
-        mean, spread = self.offset_model(batch["state"])
-        return (((batch["offset"] - mean) / spread).square() / 2 + spread.log()).mean()
+        return -_log_density(batch["offset"], *self._mixture(batch["state"])).mean()
 
     def values(
         self, state: Tensor, offset: Tensor, left: Tensor, critics: Networks | None = None
@@ -77,9 +77,27 @@ class FittedQ(nn.Module):
             steps * self._discounted(self.length)
         ).sqrt()
 
-    def offset_model(self, state: Tensor) -> tuple[Tensor, Tensor]:
-        mean, spread = self.offsets(state)[0].chunk(2, dim=-1)
-        return mean, F.softplus(spread) + LEAST_SPREAD
+    def rarity(self, state: Tensor) -> Tensor:
+        """Return how rare each of the policy's actions is in the log, as [batch, actions].
+
+        Where the logged actions are normal, this is the distance in standard deviations.
+        """
+        shares, means, spreads = mixture = self._mixture(state)
+        centre = (shares.exp() * means).sum(-1, keepdim=True)
+        variance = (shares.exp() * (spreads.square() + (means - centre).square())).sum(-1)
+        return (-2 * _log_density(0 * variance, *mixture) - variance.log()).clamp(min=0).sqrt()
+
+    def _mixture(self, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the modes' log shares, means and spreads, [batch, actions, modes] each."""
+        shares, means, spreads = self.offsets(state)[0].unflatten(-1, (3, -1, MODES)).unbind(1)
+        apart = torch.arange(MODES) * (2 / (MODES - 1)) - 1
+        return shares.log_softmax(-1), means + apart, F.softplus(spreads) + LEAST_SPREAD
 
     def _discounted(self, steps: Tensor | int) -> Tensor:
         return steps if self.gamma == 1 else (1 - self.gamma**steps) / (1 - self.gamma)  # type: ignore[return-value]
+
+
+def _log_density(offset: Tensor, shares: Tensor, means: Tensor, spreads: Tensor) -> Tensor:
+    """Without the normal distribution's constant."""
+    distances = (offset[..., None] - means) / spreads
+    return (shares - distances.square() / 2 - spreads.log()).logsumexp(-1)

@@ -19,7 +19,7 @@ from modularl_td3 import checks
 from modularl_td3.datasets import minari_sets
 from modularl_td3.datasets.actions import action_bounds, hold_within, require_indices
 from modularl_td3.datasets.episodes import Ends, find_ends
-from modularl_td3.datasets.faults import require_finite
+from modularl_td3.datasets.faults import CORRECT_IT, require_finite
 from modularl_td3.datasets.order import in_episode_order
 from modularl_td3.datasets.recording import Recording
 from modularl_td3.datasets.roles import Names, parse_columns
@@ -37,6 +37,10 @@ READERS = {
     **dict.fromkeys((".csv", ".tsv", ".txt"), ("tabular", "read_csv")),
     **dict.fromkeys((".parquet", ".pq"), ("tabular", "read_parquet")),
 }
+CORRECT_THE_FUNCTION = (
+    "Make the reward function give a number there, from that episode's own rows: shift and diff "
+    "have none at its ends"
+)
 
 
 @dataclass(frozen=True)
@@ -170,6 +174,10 @@ def read_log(
             require_finite(recording, field)
     recording = in_episode_order(recording)
     ends = find_ends(recording, time_limit=time_limit, split_gaps=split_gaps)
+    if reward is not None:
+        from modularl_td3.datasets.rewards import with_reward  # which needs pandas
+
+        recording = with_reward(recording, ends, reward)
     _require_finite_steps(recording, ends)
     if bounds:
         hold_within(recording, *bounds, clip=clip_actions)
@@ -234,7 +242,8 @@ def _require_finite_steps(recording: Recording, ends: Ends) -> None:
     # Such a row only ends the transition before it, and a reward of the next state is NaN there.
     gives_none = ends.last & ~ends.terminated & ~np.append(ends.final[1:], False)
     unused = ends.final | (gives_none & ("next_observation" not in recording))
-    require_finite(recording, recording.fields["reward",], skip=unused)
+    fix = CORRECT_IT if recording.table is None else CORRECT_THE_FUNCTION
+    require_finite(recording, recording.fields["reward",], skip=unused, fix=fix)
     rows = np.flatnonzero(ends.jumps)  # any other next observation equals an observation
     for keys, field in recording.entries("next_observation").items():
         faulty = rows[~np.isfinite(field.values[rows]).reshape(len(rows), -1).all(-1)]

@@ -66,9 +66,9 @@ def step_breaks(
         row = int(skips.argmax()) + 1
         fault = "a row is repeated" if steps[row] == steps[row - 1] else "rows are missing"
         raise InputError(
-            f"{recording.place(row)}: {field.label()} goes from {steps[row - 1]:.15g} to "
-            f"{steps[row]:.15g}, so {fault}. Correct the log, or set split_gaps to end an episode "
-            "at each such gap."
+            f"{recording.place(row)}: {field.label()} rises by {rises[row - 1]:.4g}, "
+            f"where {usual:.4g} is usual, so {fault}. Correct the log, or set split_gaps to end "
+            "an episode at each such gap."
         )
     return falls, skips
 

@@ -36,6 +36,8 @@ class Recording:
     from_gymnasium: bool = False  # both flags mean terminal, and final observations are true
     any_order: bool = False  # a row need not follow from the one before it
 
+    table: Any = None  # the DataFrame, if a function is to compute the rewards from it
+
     def __post_init__(self) -> None:
         reward = self.fields["reward",]
         for slot, each in self.fields.items():

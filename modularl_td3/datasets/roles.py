@@ -105,6 +105,8 @@ def assign(
             raise InputError(
                 f"{source} has no {USUAL_NAMES[role][0]!r}, only {listed}. Say which hold the "
                 f"{role}, as in columns={{{role!r}: ...}}."
+                + " Or give a function as reward=."
+                * (role == "reward")
             )
     return found
 

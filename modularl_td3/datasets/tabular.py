@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from modularl_td3.datasets.recording import Field, Growing, Recording, counted_row
-from modularl_td3.datasets.rewards import with_reward
+from modularl_td3.datasets.rewards import with_placeholder, with_table
 from modularl_td3.datasets.roles import USUAL_NAMES, Names, Slot, assign, wanted_names
 from modularl_td3.datasets.timestamps import seconds
 from modularl_td3.errors import InputError, import_extra
@@ -45,14 +45,14 @@ def read_csv(path: Path, given: Names, options: TableOptions, encoding: str = "u
     with closing(parts):
         first = next(parts)
         if options.reward:
-            first = pd.concat([first, *parts])
-            first, given = with_reward(first, given, options.reward)
+            first, given = with_placeholder(pd.concat([first, *parts]), given)
         try:
             found = _assign(path, given, first)
         except InputError as error:
             raise InputError(f"{error} {encoding_hint(''.join(first.columns))}".strip()) from None
         fields = _gather(path, found, numbered(itertools.chain([first], parts)), options, place)
-    return Recording(str(path), fields, place)
+    recording = Recording(str(path), fields, place)
+    return with_table(recording, first, given) if options.reward else recording
 
 
 def read_frame(
@@ -64,9 +64,10 @@ def read_frame(
     table = table.reset_index(drop=not any(table.index.names)).rename(columns=str)
     table.attrs, place = {"path": source}, partial(counted_row, source)
     if options.reward:
-        table, given = with_reward(table, given, options.reward)
+        table, given = with_placeholder(table, given)
     fields = _gather(source, _assign(source, given, table), iter([table]), options, place)
-    return Recording(source, fields, place)
+    recording = Recording(source, fields, place)
+    return with_table(recording, table, given) if options.reward else recording
 
 
 def read_parquet(path: Path, given: Names, options: TableOptions) -> Recording:
@@ -129,7 +130,8 @@ def _gather(
         if (
             STEP in found and STEP not in grown
         ):  # only all rows together tell the day from the month
-            times.append(part[found[STEP][0]])
+            first, *rest = (part[name].astype("string") for name in found[STEP])
+            times.append(first.str.cat(rest, sep=" ") if rest else first)  # a date and a time
         episodes.append(
             pd.DataFrame({name: _stripped(part[name]) for name in found.get(EPISODE, ())})
         )
@@ -143,7 +145,8 @@ def _gather(
     fields = {slot: Field(array.array(), labels[slot]) for slot, array in grown.items()}
     if times:
         fields[STEP] = Field(
-            seconds(pd.concat(times), options.time_format, place)[:, None], found[STEP]
+            seconds(pd.concat(times), options.time_format, place)[:, None],
+            [" and ".join(found[STEP])],
         )
     if EPISODE in found:
         ids = pd.concat(episodes).groupby(found[EPISODE], sort=False).ngroup()  # NaN for a blank
@@ -155,7 +158,7 @@ def _is_timestamp(part: pd.DataFrame, names: list[str], options: TableOptions) -
     first = next(iter(part[names[0]].dropna()), None)
     has_marks = re.search(r"\d:\d|\d[./-]\w+[./-]\d|\d [a-z]{3}|[a-z]{3} \d", str(first), re.I)
     is_text = not isinstance(first, Real | pd.Timestamp | pd.Timedelta)
-    return len(names) == 1 and bool(options.time_format or (is_text and has_marks))
+    return bool(options.time_format or (is_text and has_marks))
 
 
 def _stripped(cells: pd.Series) -> pd.Series:

@@ -128,6 +128,7 @@ def build(
     # An inherited policy acts during the warm-up, in place of random actions.
     warmup = RandomWarmup(task.action_spec, steps=0 if recipe.init_from else steps)
     shared |= {"imitates": recipe.controller is not None, "compile": recipe.compile}
+    shared["first_own_row"] = len(replay.main)
     algorithm = OffPolicy(**shared, warmup_steps=steps, success_patience=patience)
     return Built(algorithm, _in_turn(task, window, *deciding, noise, warmup), window)
 

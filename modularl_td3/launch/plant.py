@@ -32,6 +32,11 @@ def require_a_plant(recipe: Recipe, env: EnvBase | None) -> None:
     if plant.controller is not None and isinstance(recipe, ReplaySettings):
         if recipe.init_from:
             raise InputError("controller and init_from would both drive the warm-up. Give one.")
+        if recipe.hindsight:
+            raise InputError(
+                "hindsight would pair the controller's actions with other goals, and the policy "
+                "would imitate that. Give controller or hindsight."
+            )
         if (steps := recipe.warmup_steps or 0) < recipe.batch_size:
             raise InputError(
                 f"warmup_steps is {steps:,}, which is too few to imitate the controller from. Make "

@@ -64,7 +64,7 @@ def resolve(*layers: Mapping[str, Any], resuming: bool = False) -> Recipe:
     used = [key for key in applied(recipe) if origins.get(key) == 0 and key not in adopted]
     if used and not recipe.quiet:
         listed = ", ".join(f"{key} {as_text(getattr(recipe, key))}" for key in used)
-        console.print(f"Preset for {name} on this task (--no-preset drops it): {listed}")
+        console.print(f"Preset for {name} on {env} (--no-preset drops it): {listed}")
     return recipe
 
 

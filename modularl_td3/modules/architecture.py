@@ -63,7 +63,10 @@ class Architecture(NetworkSettings):
                 f"dense needs at least two hidden layers, but hidden_sizes is {sizes}. Add one."
             )
         if self.layer_norm and self.batch_norm:
-            raise InputError("layer_norm and batch_norm are both on. Turn one of them off.")
+            raise InputError(
+                "layer_norm and batch_norm are both on, perhaps one by the recipe's default. "
+                "Turn one of them off."
+            )
         for name, known in settings_of(NetworkSettings).items():
             if known.kind in (int, str):
                 object.__setattr__(self, name, known.convert(getattr(self, name)))

@@ -69,18 +69,25 @@ def normalize_weights(*networks: nn.Module) -> None:
     """Scale each hidden unit's incoming weights to norm 1, where a normalisation follows them.
 
     Their norm does not change what such a layer computes, but it grows in training, which slows
-    learning down. Call this after each step of the optimiser. It covers the default networks.
+    learning down. LayerNorm allows only one factor for a whole layer, so there the norms' root mean
+    square is 1. Call this after each step of the optimiser. It covers the default networks.
     """
     mlps = [one for network in networks for one in network.modules() if isinstance(one, MLP)]
-    layers = [layer for mlp in mlps if mlp.norms is not None for layer in mlp.hidden]
-    if not layers:
+    pairs = [pair for mlp in mlps if mlp.norms for pair in zip(mlp.hidden, mlp.norms, strict=True)]
+    if not pairs:
         raise InputError(
             "Weights of unit norm need the default networks, with batch_norm or layer_norm. "
             "Turn one of them on, or unit_norm off."
         )
-    for weight in (one for layer in layers for one in layer.parameters()):
-        if weight.ndim == 2 and weight.requires_grad:
-            weight.mul_(weight.square().sum(-1, keepdim=True).add(1e-24).rsqrt())
+    for layer, norm in pairs:
+        for weight in (one for one in layer.parameters() if one.ndim == 2 and one.requires_grad):
+            squares = weight.square().sum(-1, keepdim=True)
+            factor = (
+                (squares.mean() if isinstance(norm, nn.LayerNorm) else squares).add(1e-24).rsqrt()
+            )
+            weight.mul_(factor)
+            if isinstance(layer.bias, Tensor):
+                layer.bias.mul_(factor.reshape(-1))
 
 
 class Categorical(torch.distributions.Categorical):

@@ -79,6 +79,6 @@ class AdaptiveSupport(nn.Module):
     @torch.no_grad()
     def observe_values(self, values: Tensor) -> None:
         """Take in the means of a batch's target distributions."""
-        # Slowly: a wider support first widens the values too, until the critics have adjusted.
+        # Follow slowly: a wider support inflates the predicted values, which would widen it again.
         largest = values.abs().amax().to(self.edge.dtype) * (self.edge > 0)
         self.largest_value.lerp_(largest, 1 / REMEMBERED_BATCHES)

@@ -100,7 +100,7 @@ class CategoricalTD3Loss(TD3Loss):
         )
 
     def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
-        """Return -minᵢ Qᵢ(s, π(s)), whose gradient reaches the actor alone, and metadata."""
+        """Return minus the critics' blended value of π(s), plus any penalty, and metadata."""
         pair, logits = self.act_and_values(tensordict)
         q = self._mean(self._checked(logits).softmax(-1))  # [critics, batch]
         return self.actor_result(tensordict, self.actor_objective(q, pair, tensordict), q, pair)

@@ -9,7 +9,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import modularl_td3 as td3
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from tensordict.nn import TensorDictModule
+    from torch import nn
 
 
 class TD3CrossRecipe(td3.TD3Recipe, section="Cross TD3"):
@@ -74,6 +77,12 @@ class TD3CrossRecipe(td3.TD3Recipe, section="Cross TD3"):
     def phases(self, loss: td3.TD3Loss) -> list[td3.Phase]:
         critic, actor, *others = super().phases(loss)
         if self.unit_norm:
-            critic = replace(critic, after=partial(td3.normalize_weights, *loss.critics))
-            actor = replace(actor, after=partial(td3.normalize_weights, loss.actor_network))
+            critic = replace(critic, after=partial(_normalize, critic.after, *loss.critics))
+            actor = replace(actor, after=partial(_normalize, actor.after, loss.actor_network))
         return [critic, actor, *others]
+
+
+def _normalize(first: Callable[[], object] | None, *networks: nn.Module) -> None:
+    if first is not None:
+        first()
+    td3.normalize_weights(*networks)

@@ -18,7 +18,7 @@ from modularl_td3.suggestions import suggest
 class Method:
     label: str
     groups: list[Group]  # one for each task
-    scores: list[np.ndarray]  # normalised, and likewise
+    scores: list[np.ndarray]  # normalised, one array for each task
 
 
 @dataclass(frozen=True)

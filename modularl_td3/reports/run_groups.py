@@ -5,7 +5,7 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +31,11 @@ class RunRecord:
     settings: Settings
     metrics: dict[str, np.ndarray]
     label: str | None = None
+    limits: tuple[float, float] = field(init=False)  # `ignore` may overwrite them in the settings
+
+    def __post_init__(self) -> None:
+        limits = self.settings.get("steps", 0), self.settings.get("stop_at_return", math.inf)
+        object.__setattr__(self, "limits", limits)
 
     def series(self, column: str, x: str = "step") -> tuple[np.ndarray, np.ndarray]:
         """Return `x` and `column` in the rows that have both."""
@@ -52,9 +57,10 @@ class RunRecord:
 
     @property
     def finished(self) -> bool:
-        goal = self.settings.get("stop_at_return", math.inf)
-        has_reached = any(self.series(self.column_for(None) or "")[1][-1:] >= goal)
-        return has_reached or self.last_step >= self.settings.get("steps", 0)
+        steps, goal = self.limits
+        return self.last_step >= steps or any(
+            self.series(self.column_for(None) or "")[1][-1:] >= goal
+        )
 
 
 @dataclass(frozen=True)

@@ -101,7 +101,7 @@ def caveats(
             if not run.finished:
                 yield (
                     f"{run.path} is unfinished, at step {run.last_step:,} of "
-                    f"{run.settings['steps']:,.0f}, and counts with its latest {group.metric}."
+                    f"{run.limits[0]:,.0f}, and counts with its latest {group.metric}."
                 )
             if (count := len(run.series(group.metric)[1])) < group.last:
                 yield f"{run.path} has only {count} of the {group.last} values to average."

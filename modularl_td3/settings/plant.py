@@ -15,7 +15,7 @@ class PlantSettings:
     )
     controller: str | None = setting(
         None,
-        "a function from an observation to an action, as module:function(), that drives the "
+        "a function from an observation to an action, as module:function, that drives the "
         "warm-up and that the policy then imitates; if unset, the warm-up is random",
         takes_objects=True,
     )

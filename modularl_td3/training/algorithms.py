@@ -128,6 +128,7 @@ class OffPolicy(Replaying):
     warmup_steps: int
     success_patience: int  # steps after which an empty success buffer is worth a warning
     imitates: bool  # until the actor has taken over from a controller
+    first_own_row: int  # of the main buffer, after a log's
     compile: bool
     is_behind: bool = False  # a plant that does not wait is far ahead, so updates are skipped
 
@@ -135,11 +136,12 @@ class OffPolicy(Replaying):
         self.replay.cut(num_envs)
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"imitates": True} if self.imitates else super().state_dict()
+        imitation = {"imitates_from": self.first_own_row} if self.imitates else {}
+        return super().state_dict() | imitation
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self.imitates = state.get("imitates", False)
+        self.imitates, self.first_own_row = "imitates_from" in state, state.get("imitates_from", 0)
 
     def review(self, row: dict[str, float]) -> str | None:
         success = self.replay.success
@@ -165,7 +167,12 @@ class OffPolicy(Replaying):
             self.anchor.holds = False
         after = next((one.after for one in self.learner.phases if one.name == "actor"), None)
         imitate(
-            self.network, self.architecture, self.replay.main, after=after, compile=self.compile
+            self.network,
+            self.architecture,
+            self.replay.main,
+            first_row=self.first_own_row,
+            after=after,
+            compile=self.compile,
         )
         if self.anchor is not None:
             self.anchor.move_to(self.network)

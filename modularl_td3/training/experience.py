@@ -26,6 +26,8 @@ class Experience:
         self.collector, self._window, self._seed, self._device = collector, window, seed, device
         self._held: TensorDictBase | None = None
         self._last_done: torch.Tensor | None = None
+        if isinstance(collector, DeviceCollector):
+            collector.check_readings()
 
     def collect(self, frames: int) -> TensorDictBase:
         return self._hold(self.collector.collect(frames))
@@ -40,10 +42,12 @@ class Experience:
         self._last_done = batch[DONE]
         return batch
 
-    def hand_over(self) -> None:
-        """Let the policy act, if a controller has done so until now."""
-        if not isinstance(self.collector, WorkerPool):
-            self.collector.controller = None
+    def hand_over(self) -> bool:
+        """Let the policy act. Return whether a controller has done so until now."""
+        if isinstance(self.collector, WorkerPool) or self.collector.controller is None:
+            return False
+        self.collector.controller = None
+        return True
 
     def take(self) -> TensorDictBase:
         """Return the held steps as one [env, time] batch, with their next windows."""

@@ -25,6 +25,7 @@ from modularl_td3.training.progress import Progress
 from modularl_td3.training.records import Records, require_own_names
 from modularl_td3.training.run import Run
 from modularl_td3.training.signals import DeferredSignals
+from modularl_td3.warm_start.imitation import NotImitated
 
 Callback = Callable[[Run], object]
 
@@ -77,6 +78,7 @@ class Loop:
                 self._records.begin(0, keep_until=-1, seconds=0)
                 self._save()
             self._records.repair_policy(run.step)
+            self._last_row = (run.step - self._pending, self.algorithm.learner.critic_updates)
             if not self._has_steps_left():
                 console.print(f"The run has done its {run.step:,} steps. Give --steps to go on.")
                 return
@@ -116,13 +118,15 @@ class Loop:
             if self._realtime.backlog:
                 self._take_steps(self._realtime.backlog)
         self._save()
+        if self._realtime and self._realtime.failure is not None:
+            self._take_steps(self._num_envs)  # raises it, as any fault of the env
 
     def _advance(self) -> None:
         settings, size = self.settings, self.settings.frames_per_batch or 1
         left = settings.steps - self.run.step
         frames = min(size - self.run.step % size, left + -left % self._num_envs)
-        if self.experience and not self._is_controlled():
-            self.experience.hand_over()
+        if self.experience and not self._is_controlled() and self.experience.hand_over():
+            self._announce_the_policy()
         while frames > 0:
             self._take_steps(some := self._num_envs if self._awaits_an_end else frames)
             if (frames := frames - some) and self._may_evaluate():
@@ -138,7 +142,11 @@ class Loop:
         self._pending = 0
         if self._realtime and isinstance(self.algorithm, OffPolicy):
             self.algorithm.is_behind = self._realtime.backlog > MOST_STEPS_BEHIND
-        learned = self.algorithm.learn(self.experience and self.experience.take(), start, step)
+        try:
+            learned = self.algorithm.learn(self.experience and self.experience.take(), start, step)
+        except NotImitated:  # the controller's steps are whole
+            self._stop()
+            raise
         for metrics in learned:
             self._watch(metrics)
         if not devices.is_accelerator(self._device):  # which a check would stall
@@ -153,8 +161,17 @@ class Loop:
         self._progress.update(step, has_learned=bool(learned))
         if is_short:
             self._records.save_policy(step)
-        elif is_last or is_due(settings.checkpoint_every) or self._has_reached_return():
+        elif self._has_reached_return():
+            self._stop()
+        elif is_last or is_due(settings.checkpoint_every):
             self._save()
+
+    def _announce_the_policy(self) -> None:
+        step = self.run.step + (self._realtime.backlog if self._realtime else 0)
+        if step < self.settings.steps:
+            console.print(f"The policy takes over at step {step:,}.")
+        else:
+            console.print("The controller drove every step, as the run ended during the imitation.")
 
     def _is_controlled(self) -> bool:
         """Whether the user's controller still acts. The untrained policy must then not."""
@@ -180,7 +197,10 @@ class Loop:
                 batch = self.experience.collect(frames)
             except NotFinite as error:
                 step = self.run.step + error.steps * self._num_envs
-                raise RunError(f"At step {step:,}, {error}") from None
+                fault = RunError(f"At step {step:,}, {error}")
+                if not (isinstance(collector, WorkerPool) or collector.restorable):
+                    self._save_from_a_broken_batch(self.experience, fault)
+                raise fault from None
             except Exception as error:
                 if not (isinstance(error, RunError) and isinstance(collector, WorkerPool)):
                     self._save_from_a_broken_batch(self.experience, error)

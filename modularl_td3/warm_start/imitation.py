@@ -21,6 +21,10 @@ REACH = 0.995  # of the half-range; aiming at a bound would drive tanh to where 
 MOST_ERROR, MOST_UNEXPLAINED = 0.1, 0.5  # in half-ranges, and as a share of the actions' variance
 
 
+class NotImitated(RunError):
+    """The actor cannot do what the controller did."""
+
+
 class ImitationLoss(nn.Module):
     def __init__(self, actor: Any, spaces: Architecture) -> None:
         super().__init__()
@@ -38,10 +42,11 @@ def imitate(
     spaces: Architecture,
     buffer: ReplayBuffer,
     *,
+    first_row: int,
     after: Callable[[], object] | None,
     compile: bool,
 ) -> None:
-    """Raise `RunError` if the actor cannot do what the controller did.
+    """Learn from the buffer's rows from `first_row` on, or raise `NotImitated`.
 
     `after` follows each of the actor's usual updates, such as a projection of its weights.
     """
@@ -52,13 +57,18 @@ def imitate(
     learner, rows = Learner(loss, phases=[phase], compile=compile), len(buffer)
     size = max(2, BATCH_STEPS // buffer[:1].numel())  # a row may be a sequence
     # Not `learn`, which would change the buffer's priorities.
-    metrics = [learner.update(buffer[torch.randint(rows, (size,))]) for _ in range(UPDATES)]
+    metrics = [
+        learner.update(buffer[torch.randint(first_row, rows, (size,))]) for _ in range(UPDATES)
+    ]
     last: Any = torch.stack(metrics[-UPDATES // 20 :]).mean()
     error, variance = float(last["loss_imitation"]), float(last["variance"])
-    if error > MOST_ERROR**2 and error > MOST_UNEXPLAINED * variance:
-        raise RunError(
+    if not (error <= MOST_ERROR**2 or error <= MOST_UNEXPLAINED * variance):
+        raise NotImitated(
             f"The policy cannot imitate the controller, so it has not taken over: it is off by "
             f"{error**0.5:.0%} of half the action range. Put what the controller remembers, such "
             "as an integral, into the observation, or give the networks a history."
         )
-    console.print(f"The policy takes over, {error**0.5:.1%} of a half-range from the controller.")
+    console.print(
+        f"The policy imitates the controller, with an error of {error**0.5:.1%} "
+        "of half the action range."
+    )

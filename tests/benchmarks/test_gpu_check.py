@@ -51,5 +51,5 @@ def test_the_whole_at_tiny_sizes(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     report = (tmp_path / "gpu_check.md").read_text("utf-8")
     assert report.count("steps per second") == report.count("peak memory") == 2
-    assert report.count("| passed |") == 2
+    assert report.count("| passed |") == 5
     assert "on Warp: return" in report

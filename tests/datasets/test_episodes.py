@@ -148,7 +148,7 @@ def test_a_clock_shows_gaps_despite_its_jitter(load):
     rows = steps([(6, None)])
     named = arrays(rows, without=(NEXT, "episode", "step", "terminals", "timeouts"))
     named["t"] = 1.7e9 + np.array([0, 0.021, 0.039, 0.08, 0.101, 0.12])
-    with pytest.raises(InputError, match=r"row 3 .* 1700000000.039 to 1700000000.08, so rows are"):
+    with pytest.raises(InputError, match=r"row 3 .* 0.041, where 0.021 is usual, so rows are"):
         load(named, columns={"step": "t"})
     loaded = load(named, columns={"step": "t"}, split_gaps=True)
     assert [(row[0], row[-1]) for row in loaded] == [

@@ -95,3 +95,25 @@ def test_a_policy_of_another_task_is_refused():
 def test_twelve_controllers_on_two_tasks(tmp_path):
     for correlation, error in estimation.main(out=tmp_path):
         assert correlation > 0.8 and error < 0.1
+
+
+def switched_log(actions):
+    """Episodes of one step, which earns the action's square."""
+    seen, ends = torch.randn(len(actions), 1), torch.ones(len(actions), 1, dtype=torch.bool)
+    outcome = {"observation": seen, "reward": actions.float().reshape(-1, 1) ** 2}
+    outcome |= {"terminated": ends, "truncated": ~ends, "done": ends}
+    return TensorDict(observation=seen, action=actions, next=outcome, batch_size=[len(actions)])
+
+
+@pytest.mark.compiles
+def test_an_on_off_log_judges_on_and_not_half_way():
+    log = switched_log(torch.randn(1000, 1).sign())
+    assert td3.estimate_return(constant(0), log, updates=2000).unseen > 0.9
+    assert td3.estimate_return(constant(1), log, updates=2000).mean == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.compiles
+def test_one_of_ten_discrete_actions_is_seen_often_enough():
+    policy = TensorDictModule(lambda seen: 0 * seen[..., 0].long() + 3, ["observation"], ["action"])
+    found = td3.estimate_return(policy, switched_log(torch.arange(1000) % 10), num_actions=10)
+    assert found.mean == pytest.approx(9, rel=0.1)

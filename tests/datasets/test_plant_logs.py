@@ -54,7 +54,7 @@ def test_an_ambiguous_date_needs_its_format():
         ({"reward": lambda rows: rows["speed"].sum()}, "one number for each"),
         ({"reward": lambda rows: rows["speed"].shift(1)}, "row 0 .*reward function"),
         ({"columns": COLUMNS | {"reward": "speed"}}, "as a function and in columns"),
-        ({"time_format": "%H:%M"}, "row 0 .*not a time"),
+        ({"time_format": "%H:%M"}, "row 0 .*cannot be read as a time"),
     ],
 )
 def test_faults_are_named(options, message):
@@ -69,3 +69,41 @@ def test_a_run_takes_the_function_and_resumes(reward, tmp_path):
     train(None, dataset=table(), dataset_columns=COLUMNS, dataset_options=options, **settings)
     run = resume(tmp_path, steps=4, dataset_options=options)
     assert run.replay_buffer[:]["next", "reward"].flatten().tolist() == [-5.5, -4, -2.5, -1]
+
+
+def test_the_function_sees_alternating_episodes_one_after_the_other():
+    rows = pd.DataFrame({"rig": [*"ababab"], "time": [0, 0, 1, 1, 2, 2], "brake": 0})
+    rows["speed"] = [1, 100, 2, 200, 3, 300]
+    assert rewards(rows, columns=COLUMNS | {"episode": "rig"}) == [-2, -3, -200, -300]
+
+
+@pytest.mark.parametrize("arrange", [lambda r: r.sort_values("k"), lambda r: r.set_index("k")])
+def test_rewards_stay_with_their_rows(arrange):
+    rows = table().assign(k=[4, 2, 0, 1, 3])
+    assert rewards(rows, reward=lambda rows: arrange(rows)["speed"]) == [5, 4.5, 3, 2]
+
+
+def test_a_clock_without_a_date_passes_midnight():
+    assert rewards(table(TIMES.strftime("%H:%M:%S.%f"))) == [-5.5, -4, -2.5, -1]
+
+
+def test_within_one_day_the_order_of_a_date_does_not_matter():
+    times = (TIMES - pd.Timedelta(days=10, hours=1)).strftime("%d/%m/%y %H:%M:%S.%f")
+    assert rewards(table(times.str.replace("03/03", "03/04"))) == [-5.5, -4, -2.5, -1]
+
+
+def test_two_digits_may_be_the_year():
+    with pytest.raises(InputError, match="ambiguous"):
+        rewards(table(TIMES.strftime("%y-%m-%d %H:%M:%S.%f")))
+
+
+def test_a_terminal_row_does_not_get_the_next_episodes_value():
+    rows = table().assign(terminated=[0, 1, 0, 0, 0])
+    with pytest.raises(InputError, match=r"row 1 .*that episode's own rows"):
+        rewards(rows)
+    assert rewards(rows, reward=lambda r: r["speed"] - r["speed"].max()) == [0, -0.5, -2, -3]
+
+
+def test_a_date_and_a_time_in_two_columns():
+    rows = table(TIMES.strftime("%H:%M:%S.%f")).assign(day=TIMES.strftime("%d.%m.%Y"))
+    assert rewards(rows, columns=COLUMNS | {"step": ["day", "time"]}) == [-5.5, -4, -2.5, -1]

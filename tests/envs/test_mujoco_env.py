@@ -251,3 +251,46 @@ def test_a_rotation_matrix_is_mujocos():
     quaternion, expected = np.array([1, -2, 3, 4]) / 30**0.5, np.zeros(9)
     mujoco.mju_quat2Mat(expected, quaternion)
     np.testing.assert_allclose(rotation_matrix(torch.tensor(quaternion)).flatten(), expected)
+
+
+class Filtered(Sled):
+    def apply_action(self, action):
+        self.data.ctrl.lerp_(action, 0.5)
+
+    def load_model(self):
+        return mujoco.MjModel.from_xml_string(SLED[: SLED.index("<sensor>")] + "</mujoco>")
+
+    def observe(self):
+        return torch.cat([self.data.time[:, None], self.data.ctrl], -1)
+
+
+@pytest.mark.parametrize("physics", PHYSICS)
+def test_the_time_and_the_controls_are_reset_and_restored(physics):
+    env = Filtered(physics=physics)
+
+    def push():
+        return env.step(env.fake_tensordict().set("action", torch.ones(1, 1)))[
+            "next", "observation"
+        ]
+
+    env.reset(), push()
+    snapshot = env.snapshot()
+    assert not env.reset()["observation"].any()
+    env.restore(snapshot)
+    assert_close(push(), torch.tensor([[0.02, 0.75]]))
+
+
+@pytest.mark.parametrize(
+    ("method", "returned", "message"),
+    [
+        ("rewards", lambda self, action: {f"at {self.data.time.item()}": action}, "same terms"),
+        ("update_state", lambda self, _: {"last": self.data.ctrl, "n": self.data.time}, "hold"),
+    ],
+)
+def test_what_would_be_dropped_or_truncated_is_named(method, returned, message):
+    class Timed(Sled):
+        def initial_state(self, random):
+            return super().initial_state(random) | {"n": torch.zeros(1, dtype=torch.int64)}
+
+    with pytest.raises(td3.InputError, match=message):
+        type("Faulty", (Timed,), {method: returned})(physics="mujoco").rollout(2)

@@ -107,3 +107,15 @@ def test_a_balanced_action_weighs_as_much_as_the_observation():
     critic.module.mlp.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     critic(TensorDict(observation=torch.ones(3), action=torch.tensor([2.0])))
     assert seen[0][-1] ** 2 == pytest.approx(3)
+
+
+@pytest.mark.parametrize("norm", ["layer_norm", "batch_norm"])
+def test_unit_norm_leaves_what_a_network_computes(norm):
+    env = td3.make_env("Pendulum-v1", num_envs=64)
+    actor, seen = td3.make_actor(td3.Architecture.from_env(env, **{norm: True})), env.reset()
+    with torch.no_grad():
+        for layer in actor.module.mlp.hidden:  # large, so that the norm's epsilon does not count
+            layer.weight.mul_(5 + 50 * torch.rand(len(layer.weight), 1))
+        before = actor(seen.copy())["action"]
+        td3.normalize_weights(actor)
+        torch.testing.assert_close(actor(seen)["action"], before, rtol=0, atol=0.01)

@@ -160,3 +160,8 @@ def test_bad_input(add_run, tmp_path, folder, out, message):
     (tmp_path / "empty").mkdir()
     with pytest.raises(InputError, match=message):
         report(folder, out)
+
+
+def test_the_limits_of_a_run_can_be_ignored(add_run):
+    add_run([1], steps=10**6), add_run([1], seed=1, steps=1, stop_at_return=5)
+    assert report("runs", "both.svg", ignore=["steps", "stop_at_return"]).finished.sum() == 1

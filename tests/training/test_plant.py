@@ -97,6 +97,7 @@ def test_the_plant_goes_on_while_learning_stands_still(compile, tmp_path, monkey
     run = train(plant, realtime=True, callback=lambda _: waits.append(is_done.wait(60)), **settings)
     assert all(waits)
     assert_no_step_is_lost(run, [*range(200)])
+    assert all("info/asked" in row for row in run.metrics)
     assert [row["update_ratio"] for row in run.metrics] == [0] * 7 + [1] * 3
 
 
@@ -173,6 +174,49 @@ def test_a_controller_that_cannot_be_imitated_keeps_the_plant(tmp_path):
     with pytest.raises(RunError, match="cannot imitate"):
         train(lambda: Plant(steps.append), controller=lambda _: random.choice([-1, 1]), **settings)
     assert len(steps) == 900
+    with pytest.warns(UserWarning, match="cannot be restored"):
+        assert (
+            len(resume(tmp_path, env=Plant, controller=proportional, steps=900).replay_buffer)
+            == 900
+        )
+
+
+@pytest.mark.compiles
+def test_the_policy_imitates_the_controller_and_not_a_log(tmp_path):
+    seen = np.random.default_rng(0).uniform([0, -1], [100, 1], (2000, 2))
+    log = {"observations": seen, "actions": np.full((2000, 1), -0.8), "rewards": np.zeros(2000)}
+    np.savez(tmp_path / "log.npz", **log, timeouts=np.arange(2000) % 25 == 24)
+    settings = SMALL | {"warmup_steps": 100, "steps": 110, "compile": True, "normalize": True}
+    run = train(
+        Plant,
+        controller=lambda _: 0.4,
+        dataset=tmp_path / "log.npz",
+        **settings,
+        out=tmp_path / "run",
+    )
+    assert run.policy.predict(np.float32([50, 0])) == pytest.approx(0.4, abs=0.1)
+
+
+def test_reaching_the_return_in_real_time_keeps_every_step(tmp_path):
+    counts, is_ahead = [], threading.Event()
+    plant = partial(Plant, lambda count: (counts.append(count), count == 90 and is_ahead.set()))
+    settings = SMALL | {
+        "steps": 900,
+        "stop_at_return": -99,
+        "callback": lambda _: is_ahead.wait(60),
+    }
+    run = train(plant, realtime=True, **settings, out=tmp_path)
+    assert run.step == len(counts) > 90
+
+
+def test_stopping_does_not_hide_a_lost_connection(tmp_path):
+    def callback(run):
+        for thread in (one for one in threading.enumerate() if one.name == "acting"):
+            thread.join(60)
+        run.stop()
+
+    with pytest.raises(ConnectionResetError, match="saved at step 33"):
+        train(unreliable, realtime=True, callback=callback, **SMALL, steps=60, out=tmp_path)
 
 
 def test_a_controller_gets_the_observation_as_gymnasium_gives_it(tmp_path):
@@ -202,3 +246,17 @@ def test_a_controller_gets_the_observation_as_gymnasium_gives_it(tmp_path):
 def test_what_cannot_work_is_named(settings, message, tmp_path):
     with pytest.raises(InputError, match=message):
         train(**{"env": Plant, "steps": 40, "out": tmp_path} | SMALL | settings)
+
+
+class Glitching(Plant):
+    def observe(self):
+        return super().observe() * np.float32([1, np.nan if self.count == 34 else 1])
+
+
+@pytest.mark.parametrize("is_realtime", [False, True])
+@pytest.mark.parametrize("more", [{}, {"controller": proportional, "warmup_steps": 99}])
+@pytest.mark.filterwarnings("ignore:Nothing will be learned", "ignore:.*cannot be restored")
+def test_a_bad_reading_costs_only_its_own_step(is_realtime, more, tmp_path):
+    with pytest.raises(RunError, match=r"At step 34, .*'observation' is NaN.*\n.*saved at step 33"):
+        train(lambda: Glitching(), **SMALL | more, realtime=is_realtime, steps=60, out=tmp_path)
+    assert_no_step_is_lost(resume(tmp_path, env=lambda: Plant()), [*range(33), *range(27)])

@@ -113,20 +113,18 @@ class MuJoCoEnv(StagedEnv):
         self._random = EpisodeRandom(count, self.device)
         self._elapsed = torch.zeros(count, 1, dtype=torch.int64, device=self.device)
         self._action = self.full_action_spec["action"].zero()
-        self._may_look = not devices.is_accelerator(device)  # whether reading a flag is free
+        self._may_look = not devices.is_accelerator(device)  # reading a flag waits for no GPU
         self._renderer: Any = None
 
         keys = self.randomize(self._random.at_step(self._elapsed))
         self._varied = {key: varied_by(key, model, self._names) for key in keys}
         self.data = self._worlds(physics, {one.field for v in self._varied.values() for one in v})
         self._nominal = {k: t[:1].clone() for k, t in self.data.parameters.items()}
-        used = [
-            k for k in STATE if getattr(self.data, k).numel() and (k != "time" or model.nsensor)
-        ]
+        used = [name for name in STATE if getattr(self.data, name).numel()]
         self._rest = {name: getattr(self.data, name)[:1].clone() for name in used}
         self.default_qpos = self._rest["qpos"]
         self.state: dict[str, Tensor] = {}
-        # Kept because a reset may recompute what was derived in the worlds that go on.
+        # Cached, as a reset may overwrite derived fields in the worlds that were not reset.
         self._observation: Observation = {}
         self._noise: dict[str, Tensor] = {}
         self._try_out(self.observation_noise if observation_noise is None else observation_noise)
@@ -263,7 +261,6 @@ class MuJoCoEnv(StagedEnv):
                 part.mul_(factor[..., *[None] * (part.ndim - 2)])
         for field, value in scaled.items():
             _write(data.parameters[field], value, mask)
-        data.ctrl.masked_fill_(mask, 0)
         data.placed.copy_(mask)
 
     def run_restart(self) -> None:
@@ -293,6 +290,11 @@ class MuJoCoEnv(StagedEnv):
             raise InputError("rewards must return a dict of terms, such as {'distance': -error}.")
         if self.info_means is None:
             self.info_means = RewardTerms(list(terms), self.device)
+        if terms.keys() != set(self.info_means.names):
+            raise InputError(
+                f"rewards returned {list(terms)}, after {self.info_means.names} at first. Return "
+                "the same terms at every step."
+            )
         shape = (self.num_envs, 1)
         return [
             self._fitted(f"the reward {k!r}", terms[k], shape).float()
@@ -317,6 +319,11 @@ class MuJoCoEnv(StagedEnv):
             )
         for name, value in copies.items():
             if name in kept:
+                if not torch.can_cast(value.dtype, kept[name].dtype):
+                    raise InputError(
+                        f"In {type(self).__name__}, {name!r} began as {kept[name].dtype}, which "
+                        f"cannot hold a {value.dtype}. Start it in that type."
+                    )
                 _write(kept[name], self._fitted(repr(name), value, kept[name].shape), mask)
             else:
                 kept[name] = value[:, None] if dtype and value.ndim == 1 else value
@@ -413,6 +420,10 @@ class MuJoCoEnv(StagedEnv):
                 f"the snapshot is of task {snapshot.get('task')!r}, not of the batched {task}. "
                 "Restore it into the env and backend that made it."
             )
+        # Format versions 1 and 2 stored neither, and their tasks read neither.
+        snapshot = {
+            k: torch.zeros_like(state[k]) for k in ("time", "ctrl") if k in state
+        } | snapshot
         for name, tensor in state.items():
             shape = list(snapshot[name].shape) if name in snapshot else "missing"
             if shape != list(tensor.shape):

@@ -48,7 +48,7 @@ def control_space(model: mujoco.MjModel) -> Box:
 
 
 def room_for(model: mujoco.MjModel) -> tuple[int, int]:
-    """Return the contacts and the rows of constraints to allow for: twice those of a rough ride.
+    """Return the contacts and the rows of constraints to allow: twice the most at random controls.
 
     What every pair of geoms could need would make each step many times slower.
     """

@@ -34,7 +34,7 @@ class PlainWorlds(Worlds):
             one = np.asarray(getattr(source, name), np.float32)
             return np.repeat(one[None], count, 0)
 
-        names = (*STATE, "ctrl", *DERIVED * stepping.derives)
+        names = (*STATE, *DERIVED * stepping.derives)
         arrays = {name: for_each_world(self._data, name) for name in names}
         vars(self).update({name: torch.from_numpy(array) for name, array in arrays.items()})
         self._time = arrays.pop("time")

@@ -76,7 +76,7 @@ class WarpWorlds(Worlds):
             self._refresh = Graph(self._record_refresh, where) if needs_refresh else None
             wp.synchronize_device(where)  # the set-up ran on Warp's stream; torch's takes over
 
-        for field in (*STATE, "ctrl", *DERIVED * stepping.derives):
+        for field in (*STATE, *DERIVED * stepping.derives):
             setattr(self, field, wp.to_torch(getattr(data, field)))
         self.parameters = {k: wp.to_torch(getattr(self._model, k)) for k in stepping.parameters}
         self._faults = wp.to_torch(data.overflow)  # [worlds] sticky bits, see faults.py

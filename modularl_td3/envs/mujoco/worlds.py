@@ -10,7 +10,7 @@ from torch import Tensor
 from modularl_td3.errors import InputError
 
 # The fields of mjData that a world's future depends on, and those that follow from them.
-STATE = ("qpos", "qvel", "act", "mocap_pos", "mocap_quat", "time", "qacc_warmstart")
+STATE = ("qpos", "qvel", "act", "mocap_pos", "mocap_quat", "time", "ctrl", "qacc_warmstart")
 DERIVED = (
     *("xpos", "xquat", "xipos", "cinert", "cvel", "cfrc_ext", "subtree_com"),
     *("site_xpos", "site_xquat", "sensordata", "actuator_force", "qfrc_actuator"),
@@ -28,7 +28,7 @@ class Stepping:
 
 
 class Worlds(ABC):
-    """Has each field of `STATE` and `DERIVED`, and `ctrl`, as a live [worlds, ...] tensor."""
+    """Has each field of `STATE` and `DERIVED` as a live [worlds, ...] tensor."""
 
     qpos: Tensor
     qvel: Tensor
@@ -59,6 +59,4 @@ class Worlds(ABC):
     def __getattr__(self, name: str) -> Any:
         if name in DERIVED:
             raise InputError(f"{name} is not computed, as reads_bodies is False. Make it True.")
-        raise AttributeError(
-            f"The worlds have no {name!r}, only ctrl, {', '.join(STATE + DERIVED)}."
-        )
+        raise AttributeError(f"The worlds have no {name!r}, only {', '.join(STATE + DERIVED)}.")

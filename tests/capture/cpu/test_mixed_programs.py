@@ -86,6 +86,10 @@ class Step:
         name = self.pick("add_ sub_ mul_ copy_ fill_ clamp_min_ lt_ logical_or_")
         other = self.operand()
         other = other.clone() if torch.is_tensor(other) else other
+        if torch.is_tensor(other) and not (
+            self.x.is_floating_point() or self.x.dtype == torch.bool
+        ):
+            other = finite(other)  # a NaN as an integer differs between processors
         getattr(self.x, name)(other)
         self.x.copy_(tame(self.x.clone()))
         return []
