@@ -244,7 +244,7 @@ def test_cuda_agrees_with_plain_mujoco_and_never_waits():
 def test_the_example_learns(seed, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     print(f"robot, seed {seed}: {(score := robot.main(seed=seed)):.2f}")
-    assert score > -3  # an arm that keeps still gets about -17
+    assert score > -3  # an arm that keeps still gets about -12
 
 
 def test_a_rotation_matrix_is_mujocos():
