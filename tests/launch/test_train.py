@@ -96,11 +96,17 @@ def test_a_dict_observation_trains_with_a_history(run_tiny):
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 @pytest.mark.parametrize("source", ["reward", "observation"])
-def test_a_bad_number_stops_the_run_and_the_checkpoint_stays(source, value, run_tiny, tmp_path):
+def test_a_bad_number_stops_the_run_and_earlier_steps_are_kept(source, value, run_tiny, tmp_path):
     with pytest.raises(RunError, match=f"At step 500, the environment's '?{source}"):
         run_tiny(lambda: Walk(lambda: {source: value}, at=500), steps=600, checkpoint_every=100)
-    assert Checkpoints(tmp_path / "run" / "checkpoints").load()["step"] == 400
+    assert Checkpoints(tmp_path / "run" / "checkpoints").load()["step"] == 499
     assert all(weight.isfinite().all() for weight in load_policy(tmp_path / "run").parameters())
+
+    with pytest.warns(UserWarning, match="cannot be restored"):
+        rows = resume(tmp_path / "run", env=Walk, steps=510).replay_buffer[:]
+    seen = rows["next", "observation"].flatten().tolist()  # replay holds the last 100
+    assert sorted(seen) == [*range(1, 12), *range(411, 500)]
+    assert rows["next", "reward"].eq(1).all()
 
 
 def test_ppo_names_a_bad_observation_too(tmp_path):
