@@ -42,7 +42,7 @@ def read_parts(
     ):
         head = list(itertools.islice(file, HEAD_LINES))
         separator, above, names, body = _find_header(path, head, list(expected))
-        cells = pd.Series([cell.strip() for row in body for cell in row], dtype=object)
+        cells = [cell.strip() for row in body for cell in row]
         decimal = "," if _is_decimal(cells, ",") and not _is_decimal(cells, ".") else "."
         rows = [row for row in body if any(row)]
         has_units = len(rows) > 1 and rows[0] is body[0] and _is_units(*rows[:2])
@@ -201,12 +201,12 @@ def _find_header(
 ) -> tuple[str, int, list[str], list[list[str]]]:
     """Return the separator, the number of rows above the header, its names and the rows below."""
     best, found = (0, 0), None
-    pieces = (re.escape(max(name.strip().split("*"), key=len)) for name in expected)
-    mentions = re.compile("|".join(pieces), re.IGNORECASE).search
+    pieces = (re.escape(max(name.strip().casefold().split("*"), key=len)) for name in expected)
+    mentions = re.compile("|".join(pieces)).search
     for separator in SEPARATORS:
         rows = list(csv.reader(head, delimiter=separator, skipinitialspace=True))
         for above, row in enumerate(rows):
-            if not mentions(separator.join(row)):
+            if not mentions(separator.join(row).casefold()):
                 continue
             names = [cell.strip() for cell in row]
             if names and re.match(r"[#%]( |$)", names[0]) and (separator == " " or names[0][1:]):
@@ -241,10 +241,10 @@ def _matches(name: str, columns: Sequence[str]) -> list[str]:
     ]
 
 
-def _is_decimal(cells: pd.Series, mark: str) -> bool:
+def _is_decimal(cells: Iterable[str], mark: str) -> bool:
     """Whether some cell is a number in which `mark` can only be the decimal mark."""
-    fractions = cells[cells.str.fullmatch(rf"[-+]?\d*[{mark}]\d+([eE][-+]?\d+)?").astype(bool)]
-    return not fractions.str.fullmatch(_grouped(mark)).all()
+    fraction = re.compile(rf"(?!{_grouped(mark)}$)[-+]?\d*[{mark}]\d+([eE][-+]?\d+)?")
+    return any(fraction.fullmatch(cell) for cell in cells if mark in cell)
 
 
 def _grouped(mark: str) -> str:
