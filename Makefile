@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 TESTS ?= test
+FOLDERS ?= tests
 ARGS ?= Pendulum-v1
 
 BIN = $(VENV)/bin
@@ -16,7 +17,7 @@ test: $(VENV)/.has-dev
 	$(PYTEST)
 
 quick: $(VENV)/.has-dev
-	$(PYTEST) tests -m "not (slow or compiles or warp or processes)"
+	$(PYTEST) $(FOLDERS) -m "not (slow or compiles or warp or processes)"
 
 slow: $(VENV)/.has-dev $(VENV)/.has-robotics
 	$(PYTEST) -m slow -rP --show-capture=stdout
