@@ -294,3 +294,21 @@ def test_what_would_be_dropped_or_truncated_is_named(method, returned, message):
 
     with pytest.raises(td3.InputError, match=message):
         type("Faulty", (Timed,), {method: returned})(physics="mujoco").rollout(2)
+
+
+@pytest.mark.parametrize(
+    ("key", "message"),
+    [
+        ("q_pos", "Did you mean 'qpos'"),
+        ("QVEL", "Did you mean 'qvel'"),
+        ("mocap_pos", "no such field"),
+        (("pos", "x"), "Rename it"),
+    ],
+)
+def test_a_start_that_the_simulation_would_not_get_is_refused(key, message):
+    class Mistyped(Sled):
+        def initial_state(self, random):
+            return super().initial_state(random) | {key: random.uniform(0, 1)}
+
+    with pytest.raises(td3.InputError, match=message):
+        Mistyped(physics="mujoco")

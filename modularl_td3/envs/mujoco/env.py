@@ -20,6 +20,7 @@ from modularl_td3.envs.random import Draws, EpisodeRandom
 from modularl_td3.envs.staged import StagedEnv
 from modularl_td3.errors import InputError, import_extra
 from modularl_td3.requirements import require_version
+from modularl_td3.suggestions import suggest
 
 PRIVILEGED = "privileged"
 PICTURE_SIZE = 480
@@ -381,10 +382,8 @@ class MuJoCoEnv(StagedEnv):
         self.declare_observations(spaces.Dict(list(boxes.items())))
         seen = [name for name in first if name != PRIVILEGED]
         self.actor_keys = seen if len(seen) < len(first) else None
-        if taken := [
-            k for k in self.state if k in self._own_state() or k == "task" or not isinstance(k, str)
-        ]:
-            raise InputError(f"{type(self).__name__} has a state named {taken[0]!r}. Rename it.")
+        for key in self.state:
+            self._check_state_name(key)
         shapes = {name: list(first[name].shape[1:]) for name in seen}
         for name, spread in (
             noise if isinstance(noise, Mapping) else dict.fromkeys(seen, noise)
@@ -401,6 +400,16 @@ class MuJoCoEnv(StagedEnv):
                 )
             if spread.any():
                 self._noise[name] = spread.to(self.device)
+
+    def _check_state_name(self, key: Any) -> None:
+        """A start that was meant for the simulation must not pass for the task's own state."""
+        fault = f"{type(self).__name__} has a state named {key!r}."
+        if not isinstance(key, str) or key in self._own_state() or key == "task":
+            raise InputError(f"{fault} Rename it.")
+        if key in STATE:
+            raise InputError(f"{fault} Its model has no such field. Add one, or rename the state.")
+        if hint := suggest(key, ("qpos", "qvel", "mocap_pos", "mocap_quat")):
+            raise InputError(f"{fault} {hint} If not, rename it.")
 
     # Snapshots and pictures.
 
