@@ -30,11 +30,13 @@ class TD3ModernRecipe(td3.TD3Recipe, section="Modern TD3"):
     lr = 1e-3
     lr_decay_updates = 100_000
     lr_floor = 0.2
+    optimizer = "adamw"
+    actor_weight_decay = 0.1
+    critic_weight_decay = 0.1
     tau = 0.01
     n_steps = 3
     warmup_steps = 3000
     exploration_noise = 0.15
-    policy_noise = 0.1
     average_updates = 8000
 
     presets: ClassVar = {}
