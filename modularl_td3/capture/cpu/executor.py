@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from modularl_td3.capture.cpu.arena import place
+from modularl_td3.capture.cpu.contention import ThreadChoice
 from modularl_td3.capture.cpu.kernels import Kernel
 from modularl_td3.capture.cpu.libraries import Functions
 from modularl_td3.capture.cpu.lowering import Lowered, map_leaves
@@ -109,11 +110,17 @@ class Executor:
     def _list(self, steps: list[Any]) -> Callable[[], None]:
         works = [self._loop(s) if isinstance(s, Loop) else self._product(s) for s in steps]
         is_long = sum(work.size.work for work in works) >= LEAST_WORK_FOR_A_TEAM
-        prepared = cache(partial(self._prepare, steps, works))
+        prepared, choice = cache(partial(self._prepare, steps, works)), ThreadChoice()
 
         def run() -> None:
-            execute, parts, _ = prepared(torch.get_num_threads() if is_long else 1)
-            if (failed := execute()) >= 0:
+            if is_long and (threads := torch.get_num_threads()) > 1:
+                execute, parts, _ = prepared(threads := choice.start(threads))
+                failed = execute()
+                choice.stop(threads)
+            else:
+                execute, parts, _ = prepared(1)
+                failed = execute()
+            if failed >= 0:
                 raise IndexError(steps[parts[failed].step].fault)
 
         return run
