@@ -52,7 +52,8 @@ class DQNRecipe(td3.OffPolicyRecipe, section="DQN"):
             "tau": 0.02,
             "warmup_steps": 1000,
             "updates_per_step": 0.5,
-            "n_steps": 5,
+            "gamma": 0.995,  # a slow drift off the track ends an episode only much later
+            "n_steps": 10,
             "epsilon_decay_steps": 10_000,
         }
     }
