@@ -8,7 +8,7 @@ ARGS ?= Pendulum-v1
 BIN = $(VENV)/bin
 PYTEST = OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses 2
 
-.PHONY: train test quick slow lint docs reference newest oldest cuda-dry-run gpu-check
+.PHONY: train test quick slow lint docs reference install newest oldest cuda-dry-run gpu-check
 
 train: $(VENV)/.has-mujoco
 	$(BIN)/modularl-td3 train $(ARGS)
@@ -33,6 +33,8 @@ docs: $(VENV)/.has-docs
 
 reference: $(VENV)/.has-docs
 	$(BIN)/python -m docgen
+
+install: $(VENV)/.has-dev
 
 newest: $(VENV)/.has-newest
 

@@ -137,6 +137,7 @@ def test_an_env_that_cannot_be_restored_gets_new_episodes(tmp_path):
     assert len(starts.unique(dim=0)) == 80
 
 
+@pytest.mark.slow
 @pytest.mark.processes
 def test_a_dead_worker_leaves_a_checkpoint_that_resumes_exactly(tmp_path):
     others = set(psutil.Process().children())

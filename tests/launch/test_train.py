@@ -192,7 +192,7 @@ class OldGym(Walk):
 
 
 def huge_env():
-    space = Box(0, 1, (4000, 4000))
+    space = Box(0, 1, (1000, 1000))  # a million such rows take 8 TB
     return gym.wrappers.TransformObservation(Walk(), lambda _: space.low, space)
 
 

@@ -141,7 +141,12 @@ def proportional(observation):
 
 @pytest.mark.compiles
 @pytest.mark.parametrize(
-    "more", [{}, {"recipe": "td3-cross"}, {"recurrent": "gru", "recurrent_size": 8}]
+    "more",
+    [
+        {},
+        pytest.param({"recipe": "td3-cross"}, marks=pytest.mark.slow),
+        {"recurrent": "gru", "recurrent_size": 8},
+    ],
 )
 def test_the_controller_drives_the_warm_up_and_the_policy_takes_over_from_it(more, tmp_path):
     settings = SMALL | {
