@@ -102,12 +102,13 @@ def _attribute_head(attribute: Any) -> str:
 
 def _value(default: Any) -> Any:
     """Spell out a default that the source takes from a constant or from a setting."""
+    if isinstance(default, griffe.ExprCall) and default.canonical_name == "setting":
+        return _value(default.arguments[0])
     if isinstance(default, griffe.ExprName | griffe.ExprAttribute):
         with suppress(KeyError):  # it is another package's
             source = _find(default.canonical_path.removeprefix("modularl_td3."))
             if source.is_attribute:
-                is_setting = getattr(source.value, "canonical_name", "") == "setting"
-                return source.value.arguments[0] if is_setting else source.value
+                return _value(source.value)
     return default
 
 

@@ -34,6 +34,8 @@ def test_a_signature_spells_out_its_defaults():
     page = "\n".join(api.topic("training"))
     assert "    *,\n    recipe: str | type[Recipe] = 'td3',\n" in page
     assert "    **settings: Any,\n) -> Run" in page
+    page = "\n".join(api.topic("networks"))
+    assert "    hidden_sizes: tuple[int, ...] = (256, 256),\n" in page
 
 
 def test_a_docstring_becomes_markdown():
