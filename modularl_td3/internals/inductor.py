@@ -47,7 +47,7 @@ def _fixes() -> Any:
 
 
 def _keep_old_values(graph: fx.Graph) -> None:
-    """Copy what one input is to get from another, before that other is overwritten.
+    """Copy an input before it is overwritten, if another input or a result is to get its value.
 
     Inductor writes all changed inputs at the end, in their order, and drops copies as needless.
     So `previous.copy_(current); current.copy_(new)` could leave `new` in both.
@@ -56,15 +56,22 @@ def _keep_old_values(graph: fx.Graph) -> None:
 
     writes = [node for node in graph.nodes if node.target is torch.ops.aten.copy_.default]
     overwritten = set()
+
+    def old_value(source: fx.Node) -> fx.Node:
+        if get_node_storage(source) not in overwritten:
+            return source
+        with graph.inserting_before(writes[0]):
+            old = graph.call_function(torch.ops.aten.clone.default, (source,))
+        with source.meta["val"].fake_mode:
+            old.meta["val"] = source.meta["val"].clone()
+        return old
+
     for write in writes:
         target, source = write.all_input_nodes[0], write.all_input_nodes[-1]
-        if get_node_storage(source) in overwritten:
-            with graph.inserting_before(writes[0]):
-                old = graph.call_function(torch.ops.aten.clone.default, (source,))
-            with source.meta["val"].fake_mode:
-                old.meta["val"] = source.meta["val"].clone()
-            write.update_arg(1, old)
+        write.update_arg(1, old_value(source))
         overwritten.add(get_node_storage(target))
+    results = graph.output_node()
+    results.args = fx.map_arg(results.args, old_value)
 
 
 def _chain_draws(graph: fx.Graph) -> None:
