@@ -1,13 +1,13 @@
 """Estimates over seeds, as Agarwal et al. (2021) recommend them for a handful of runs."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 from scipy import stats
 
 RESAMPLES = 9999
-ENDS = (2.5, 97.5)
+ENDS = [249, 9749]  # the 250th and the 9,750th of them bound the middle 95%
 
 Tasks = Sequence[np.ndarray]  # for each task, the scores of its seeds
 
@@ -22,7 +22,7 @@ def bootstrap_interval(samples: np.ndarray) -> np.ndarray:
 
     Every call draws the same ranks, so a curve's band ends in the interval of its last values.
     """
-    return np.percentile(np.sort(samples, 0).T @ _resampled_weights(len(samples)).T, ENDS, axis=-1)
+    return _interval(np.sort(samples, 0).T @ _resampled_weights(len(samples)).T)
 
 
 def pooled_interquartile_mean(tasks: Tasks) -> tuple[float, float, float]:
@@ -30,8 +30,7 @@ def pooled_interquartile_mean(tasks: Tasks) -> tuple[float, float, float]:
     scores = np.concatenate(tasks)
     order, counts = scores.argsort(), _resampled_counts(tasks, seed=0)
     shares = np.hstack([one / len(one.T) / len(tasks) for one in counts])
-    observed, *resampled = _middle_half(shares[:, order]) @ scores[order]
-    return float(observed), *map(float, np.percentile(resampled, ENDS))  # type: ignore[return-value]
+    return _with_interval(_middle_half(shares[:, order]) @ scores[order])
 
 
 def probability_of_improvement(tasks: Tasks, others: Tasks) -> tuple[float, float, float]:
@@ -41,8 +40,7 @@ def probability_of_improvement(tasks: Tasks, others: Tasks) -> tuple[float, floa
     for ours, theirs, our_counts, their_counts in zip(tasks, others, *counts, strict=True):
         wins = (1 + np.sign(np.subtract.outer(ours, theirs))) / 2
         chances.append((our_counts @ wins * their_counts).sum(-1) / wins.size)
-    observed, *resampled = np.mean(chances, axis=0)
-    return float(observed), *map(float, np.percentile(resampled, ENDS))  # type: ignore[return-value]
+    return _with_interval(np.mean(chances, axis=0))
 
 
 def performance_profile(tasks: Tasks, thresholds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -51,7 +49,7 @@ def performance_profile(tasks: Tasks, thresholds: np.ndarray) -> tuple[np.ndarra
     shares = np.mean(
         [(one > thresholds[:, None]) @ counts.T / len(one) for one, counts in pairs], 0
     )
-    return shares[:, 0], np.percentile(shares[:, 1:], ENDS, axis=-1)
+    return shares[:, 0], _interval(shares[:, 1:])
 
 
 def chance_of_beating(scores: np.ndarray, others: np.ndarray) -> tuple[float, float]:
@@ -76,9 +74,24 @@ def running_mean(values: np.ndarray, window: int) -> np.ndarray:
     return sums / np.minimum(np.arange(1, len(values) + 1), window)
 
 
+def _interval(resampled: np.ndarray) -> np.ndarray:
+    """[..., RESAMPLES] -> [2, ...]"""
+    return np.sort(resampled)[..., ENDS].T
+
+
+def _with_interval(estimates: np.ndarray) -> tuple[float, float, float]:
+    low, high = _interval(estimates[1:]).tolist()
+    return float(estimates[0]), low, high
+
+
 def _resampled_counts(tasks: Tasks, *, seed: int) -> list[np.ndarray]:
     """For each task, how often each run is drawn: [1 + RESAMPLES, runs]. Row 0 is the sample."""
-    random, sizes = np.random.default_rng(seed), map(len, tasks)
+    return _counts_of(tuple(map(len, tasks)), seed)
+
+
+@lru_cache(maxsize=4)
+def _counts_of(sizes: tuple[int, ...], seed: int) -> list[np.ndarray]:
+    random = np.random.default_rng(seed)
     return [np.vstack([np.ones(n), random.multinomial(n, [1 / n] * n, RESAMPLES)]) for n in sizes]
 
 

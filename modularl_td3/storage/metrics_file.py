@@ -77,7 +77,8 @@ class MetricsFile:
         if not self.path.exists():
             self._replace(self._columns, self._rows)
             return
-        cells = {_heading(name): column for name, column in _cells(*_read(self.path)).items()}
+        texts = _cells(*_read(self.path, text=["*"]))  # so that every digit and note is kept
+        cells = {_heading(name): column for name, column in texts.items()}
         rows = [dict(zip(cells, row, strict=True)) for row in zip(*cells.values(), strict=True)]
         self._replace(["step", *cells, *self._columns], rows)
 
@@ -110,11 +111,11 @@ def spreadsheet_text(text: str) -> str:
     return f"'{text}" if text.lstrip("' ").startswith(FORMULA_STARTS) else text
 
 
-def _read(path: Path) -> tuple[Any, dict[str, np.ndarray]]:
-    """Return the table as text, with a user's notes, and its columns of numbers."""
+def _read(path: Path, text: Iterable[str] = ()) -> tuple[Any, dict[str, np.ndarray]]:
+    """Return the table, with a user's notes, and its columns of numbers."""
     from modularl_td3.storage.tables import numbers, plain_numbers, read_table
 
-    table = read_table(path, COLUMNS, text=["*"])
+    table = read_table(path, COLUMNS, text=text)
     if _ends_in_half_a_row(path):
         table = table.iloc[:-1]
     table = table.loc[:, (table.columns != "") | table.notna().any().to_numpy()]
@@ -124,8 +125,8 @@ def _read(path: Path) -> tuple[Any, dict[str, np.ndarray]]:
     for name in names:
         if (plain := plain_numbers(table, name)) is not None:
             values[name] = plain
-        elif _is_metric(name, table[name].fillna("").tolist()):
-            values[name] = numbers(table, name)
+        elif _is_metric(name, table[name].dropna().astype(str).tolist()):
+            values[name] = numbers(table, name).astype(np.float64)
     if (stepless := table.index[~np.isfinite(values["step"])]).size:
         raise InputError(f"{path}, row {stepless[0]} has no step. Remove that row.")
 

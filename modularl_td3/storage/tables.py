@@ -168,8 +168,7 @@ def numbers(table: pd.DataFrame, column: str) -> np.ndarray:
         return plain
     text = cells.astype(object).fillna("").astype(str).str.strip().str.lower()
     text = text.str.replace("−", "-").replace(WORDS)
-    decimal = table.attrs.get("decimal", ".")
-    other = OTHER_MARK[decimal]
+    other = OTHER_MARK[_decimal(table)]
     if not _is_decimal(text, other):
         doubtful = text.str.fullmatch(_grouped(other))
         if doubtful.any():
@@ -190,9 +189,10 @@ def numbers(table: pd.DataFrame, column: str) -> np.ndarray:
 
 def plain_numbers(table: pd.DataFrame, column: str) -> np.ndarray | None:
     """Return a column whose every cell is blank or as Python writes a number, and else None."""
+    cells = table[column]
     with suppress(ValueError, TypeError):
-        if table.attrs.get("decimal", ".") == ".":
-            return table[column].to_numpy(object).astype(np.float64)
+        if cells.dtype.kind in "iuf" or (cells.dtype.kind != "b" and _decimal(table) == "."):
+            return cells.to_numpy().astype(np.float64)
     return None
 
 
@@ -203,7 +203,7 @@ def _find_header(
     best, found = (0, 0), None
     pieces = (re.escape(max(name.strip().casefold().split("*"), key=len)) for name in expected)
     mentions = re.compile("|".join(pieces)).search
-    for separator in SEPARATORS:
+    for separator in (one for one in SEPARATORS if one == "," or one in "".join(head)):
         rows = list(csv.reader(head, delimiter=separator, skipinitialspace=True))
         for above, row in enumerate(rows):
             if not mentions(separator.join(row).casefold()):
@@ -239,6 +239,10 @@ def _matches(name: str, columns: Sequence[str]) -> list[str]:
     return [column for column in columns if re.fullmatch(pattern, column)] or [
         column for column in columns if re.fullmatch(pattern, column, re.IGNORECASE)
     ]
+
+
+def _decimal(table: pd.DataFrame) -> str:
+    return table.attrs.get("decimal", ".")
 
 
 def _is_decimal(cells: Iterable[str], mark: str) -> bool:
