@@ -20,15 +20,14 @@ from modularl_td3.learners.pruning import ActorPruner as ActorPruner
 from modularl_td3.learners.stepper import TD3Stepper as TD3Stepper
 from modularl_td3.learners.td3 import TD3Learner as TD3Learner
 from modularl_td3.modules.architecture import Architecture as Architecture
-from modularl_td3.modules.ends import ActionInput as ActionInput
-from modularl_td3.modules.ends import ActionOutput as ActionOutput
-from modularl_td3.modules.ends import ObservationInput as ObservationInput
 from modularl_td3.modules.exploration import EpisodeNoise as EpisodeNoise
 from modularl_td3.modules.exploration import EpsilonGreedy as EpsilonGreedy
 from modularl_td3.modules.exploration import GaussianNoise as GaussianNoise
 from modularl_td3.modules.exploration import HeldNoise as HeldNoise
 from modularl_td3.modules.exploration import OUNoise as OUNoise
 from modularl_td3.modules.gaussian import make_gaussian_actor as make_gaussian_actor
+from modularl_td3.modules.heads import ActionInput as ActionInput
+from modularl_td3.modules.heads import ActionOutput as ActionOutput
 from modularl_td3.modules.history import HistoryWindow as HistoryWindow
 from modularl_td3.modules.images import share_encoders as share_encoders
 from modularl_td3.modules.networks import make_actor as make_actor
@@ -37,6 +36,7 @@ from modularl_td3.modules.networks import make_critic as make_critic
 from modularl_td3.modules.networks import make_q_network as make_q_network
 from modularl_td3.modules.networks import make_value_network as make_value_network
 from modularl_td3.modules.networks import normalize_weights as normalize_weights
+from modularl_td3.modules.observation_encoder import ObservationInput as ObservationInput
 from modularl_td3.modules.shifts import RandomShift as RandomShift
 from modularl_td3.modules.td7 import make_td7_actor as make_td7_actor
 from modularl_td3.modules.td7 import make_td7_critic as make_td7_critic

@@ -61,7 +61,7 @@ class OwnGenerators:
     __exit__ = __enter__
 
     @contextmanager
-    def of_numpy(self) -> Iterator[None]:
+    def numpy_and_python(self) -> Iterator[None]:
         """Do so for NumPy's and Python's, which cost more to swap, around a whole batch."""
         self._swap_others()
         try:

@@ -17,13 +17,13 @@ PRELOADED = [workloads.__name__, "torch.fx.experimental.proxy_tensor", "torch.on
 SECONDS_TO_END = 5
 
 
-class Pace(NamedTuple):
+class Timing(NamedTuple):
     rounds: int
     seconds: float  # of a round
     patience: float  # seconds until a call counts as hung; the first builds and compiles
 
 
-QUICK, FULL = Pace(3, 0.1, 300), Pace(5, 0.15, 1800)
+QUICK, FULL = Timing(3, 0.1, 300), Timing(5, 0.15, 1800)
 
 
 class Process:
@@ -62,10 +62,10 @@ def _serve(pipe: Connection) -> None:
                 pipe.send((None, error))
 
 
-def race(cases: list[Case], recipe: str, pace: Pace) -> Results:
+def race(cases: list[Case], recipe: str, timing: Timing) -> Results:
     failures: Results = {}
     with ExitStack() as stack:
-        processes = {case: stack.enter_context(Process(pace.patience)) for case in cases}
+        processes = {case: stack.enter_context(Process(timing.patience)) for case in cases}
 
         def ask(function: Callable[..., Any], case: Case, *arguments: float) -> Any:
             try:
@@ -76,7 +76,7 @@ def race(cases: list[Case], recipe: str, pace: Pace) -> Results:
                 cause = " ".join(str(error).split())
                 failures[case] = f"it failed with {type(error).__name__}: {cause}"
 
-        tasks = {c: partial(ask, workloads.steps_per_second, c, pace.seconds) for c in cases}
-        rates = interleave(tasks, rounds=pace.rounds)
+        tasks = {c: partial(ask, workloads.steps_per_second, c, timing.seconds) for c in cases}
+        rates = interleave(tasks, rounds=timing.rounds)
         results: Results = {c: Result(rates[c], ask(workloads.finish, c)) for c in cases}
     return results | failures

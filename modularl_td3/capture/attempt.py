@@ -28,7 +28,7 @@ class Attempt:
         self.arguments, self.result, self.failure = arguments, None, None
         self.started = perf_counter()
         self.tracer, watch = Tracer(flatten(arguments)), Watch()
-        self.undo = self.tracer.recording.undo
+        self.undo = self.tracer.recorder.undo
         try:
             with watch.following(step) if watched else nullcontext():
                 self._run(step)
@@ -39,7 +39,7 @@ class Attempt:
             self.failure = faults.reason(error)
         self.guard, self.changes = watch.guard, watch.guard.changes()
         self.effects = faults.effects(self.changes, watch.outside)
-        self.obstacle = self.tracer.recording.obstacle or watch.fault
+        self.obstacle = self.tracer.recorder.obstacle or watch.fault
 
     @property
     def description(self) -> str:
@@ -69,5 +69,5 @@ class Attempt:
         results = self.tracer.run(flat_step)
         (self.result,) = unflatten([self.result], results)
         given = [*self.tracer.arguments, *flatten(self.arguments)]
-        if any(map(self.tracer.recording.wrote, given)):
+        if any(map(self.tracer.recorder.wrote, given)):
             raise faults.Obstacle("it changes the memory of one of its arguments (pass a copy)")

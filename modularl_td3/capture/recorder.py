@@ -27,7 +27,7 @@ RESEEDING = "it sets the state of a random generator, as checkpointing or seedin
 PLUMBING = tuple(f"{Path(f).parent}{os.sep}" for f in (torch.__file__, pytorch.__file__, __file__))
 
 
-class Recording:
+class Recorder:
     """What a step did to the tensors and random streams that were there before it."""
 
     def __init__(self) -> None:
@@ -132,9 +132,9 @@ def as_if_compiling() -> Iterator[None]:
 
 
 class _Functions(TorchFunctionMode):
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recorder: Recorder) -> None:
         super().__init__()
-        self._recording = recording
+        self._recording = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = [*args, *(kwargs or {}).values()]

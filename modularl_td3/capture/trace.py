@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from modularl_td3.capture.faults import Obstacle
-from modularl_td3.capture.recorder import Recording
+from modularl_td3.capture.recorder import Recorder
 from modularl_td3.capture.tracer import Source, Tracer
 from modularl_td3.internals.pytorch import storage_id
 
@@ -60,11 +60,11 @@ def as_graph(tracer: Tracer, kept: dict[Source, Tensor]) -> Trace:
         nodes[Source("result", number)] = graph.call_function(operation, tuple(node(args)), named)
     graph.output(tuple(node(tracer.results)))
 
-    state = _lift_state(graph, constants, tracer.recording)
+    state = _lift_state(graph, constants, tracer.recorder)
     module, inputs = _tidy(graph, constants)
     used = [index for index in inputs if index < len(arguments)]
     state = [state[index - len(arguments)] for index in inputs[len(used) :]]
-    return Trace(module, used, [arguments[index] for index in used], state, tracer.recording.undo)
+    return Trace(module, used, [arguments[index] for index in used], state, tracer.recorder.undo)
 
 
 def as_traced() -> AbstractContextManager:
@@ -83,7 +83,7 @@ def _without_autocast() -> Iterator[None]:
         yield
 
 
-def _lift_state(graph: fx.Graph, constants: dict[str, Any], recording: Recording) -> list[Tensor]:
+def _lift_state(graph: fx.Graph, constants: dict[str, Any], recorder: Recorder) -> list[Tensor]:
     """Turn the graph's constants into inputs, so that it holds no values and can be cached."""
     # By storage, then by view of it: `weight` and `weight.data` must become one input.
     users: dict[int, dict[tuple, list[fx.Node]]] = defaultdict(lambda: defaultdict(list))
@@ -107,7 +107,7 @@ def _lift_state(graph: fx.Graph, constants: dict[str, Any], recording: Recording
         tensors = [constants[str(nodes[0].target)] for nodes in views.values()]
         # Inputs are taken not to overlap, so views of memory that is written share one input.
         whole = None
-        if len(views) > 1 and recording.wrote(tensors[0]):
+        if len(views) > 1 and recorder.wrote(tensors[0]):
             if len({tensor.dtype for tensor in tensors}) > 1:
                 raise Obstacle("it writes to memory that holds several dtypes")
             whole = add_input(tensors[0].new_empty(0).set_(tensors[0].untyped_storage()))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.utils.weak import WeakIdKeyDictionary
 
-from modularl_td3.capture.recorder import Recording, as_if_compiling
+from modularl_td3.capture.recorder import Recorder, as_if_compiling
 from modularl_td3.internals import pytorch
 
 aten = torch.ops.aten
@@ -26,10 +26,10 @@ class Source(NamedTuple):
 
 
 class Tracer:
-    """The step's work is done for real, and `recording` can undo it."""
+    """The step's work is done for real, and `recorder` can undo it."""
 
     def __init__(self, arguments: list[Tensor]) -> None:
-        self.recording = Recording()
+        self.recorder = Recorder()
         self.arguments = [_fresh(tensor) for tensor in arguments]
         self.operations: list[tuple[Any, list, dict[str, Any]]] = []
         self.results: list[Source] = []
@@ -44,7 +44,7 @@ class Tracer:
             self._remember(tensor, Source("argument", number), set())
 
     def run(self, step: Callable[..., list[Tensor]]) -> list[Tensor]:
-        with as_if_compiling(), self.recording.watching(), pytorch.intercept(self._run):
+        with as_if_compiling(), self.recorder.watching(), pytorch.intercept(self._run):
             # Copies, because a result may be a view of an argument or of state.
             results = [_fresh(result) for result in step(*self.arguments)]
         self.results = self._refer(results)
@@ -85,13 +85,13 @@ class Tracer:
         named = {name: self._refer(value) for name, value in kwargs.items()}
         self.operations.append((operation, self._refer(args), named))
         given = pytorch.arguments(operation, args, kwargs)
-        result = self.recording.run(operation, args, kwargs, given)
+        result = self.recorder.run(operation, args, kwargs, given)
         self._remember(result, Source("result", len(self.operations) - 1), inputs)
 
         changed = _storages(pytorch.written(operation, given))
         self._changed |= changed
         if any(storage in self._made and not storage.resizable() for storage in changed):
-            self.recording.note("it writes to a NumPy array (make its tensor beforehand)")
+            self.recorder.note("it writes to a NumPy array (make its tensor beforehand)")
         name = pytorch.name(operation)
         reads_values = not (name.endswith("_like") or name.startswith("new_"))
         if reads_values and not self._from_arguments.isdisjoint(inputs):
@@ -121,7 +121,7 @@ class Tracer:
         if memory == (storages := _storages(value)):
             return source
         if any(storage in self._made for storage in storages):
-            self.recording.note("a result is passed on behind PyTorch's back, as by `.data =`")
+            self.recorder.note("a result is passed on behind PyTorch's back, as by `.data =`")
         place = (pytorch.storage_id(value), _view(value)) if storages else id(value)
         return self._constant(value.detach() if storages else value, place)
 

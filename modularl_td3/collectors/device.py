@@ -12,7 +12,9 @@ from torchrl.envs import EnvBase
 
 from modularl_td3 import checks
 from modularl_td3.collectors.acting import Policy, hidden_keys
-from modularl_td3.collectors.rollouts import ArrayRollout, make_rollout, number_new_episodes
+from modularl_td3.collectors.rollouts.arrays import ArrayRollout
+from modularl_td3.collectors.rollouts.base import number_new_episodes
+from modularl_td3.collectors.rollouts.choice import make_rollout
 from modularl_td3.columns import flat
 from modularl_td3.envs.base import BatchedEnv
 from modularl_td3.envs.info import InfoMeans, missing_info
@@ -96,7 +98,10 @@ class DeviceCollector(BaseCollector):
         if self.pre_collect_hook is not None:
             self.pre_collect_hook()
         rows = self.num_envs if self._info_keys else 0
-        with self._info.recording(rows) as recorded, self._rollout.envs_turn.of_numpy():
+        with (
+            self._info.recording(rows) as recorded,
+            self._rollout.env_generators.numpy_and_python(),
+        ):
             batch = self._rollout.run(steps)
         failure, self._rollout.failure, self.unfinished = self._rollout.failure, None, None
         if failure is not None and 0 in batch.shape:
@@ -132,14 +137,14 @@ class DeviceCollector(BaseCollector):
         """Start new episodes in every environment, or in those that `index` selects."""
         mask = torch.zeros(self.env.batch_size, dtype=torch.bool, device=self.env.device)
         mask[... if index is None else index] = True
-        with self._rollout.envs_turn, self._rollout.envs_turn.of_numpy():
+        with self._rollout.env_generators, self._rollout.env_generators.numpy_and_python():
             self._rollout.reset(mask)
         if self._frames:
             number_new_episodes(self._traj_ids, mask)
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         """Seed the env and start new episodes from that seed. Policy noise follows torch's RNG."""
-        with self._rollout.envs_turn:
+        with self._rollout.env_generators:
             next_seed = self.env.set_seed(seed, static_seed=static_seed)
         self.reset()
         return next_seed
@@ -176,7 +181,7 @@ class DeviceCollector(BaseCollector):
         self._rollout.rehearse()
         self._module.load_state_dict(before)
         # Swapping the global generators would change them under the other thread.
-        self._rollout.envs_turn = OwnGenerators(self._traj_ids.device, enabled=False)
+        self._rollout.env_generators = OwnGenerators(self._traj_ids.device, enabled=False)
 
     def take_info(self) -> dict[str, float]:
         """Return the mean of each number in the steps' info since the last call, as info/<key>."""

@@ -13,7 +13,7 @@ from tensordict import TensorDict
 from torch import nn
 
 from modularl_td3 import checks
-from modularl_td3.collectors.serving import Job, pack, shared_tensors
+from modularl_td3.collectors.serving import WorkerSetup, pack, shared_tensors
 from modularl_td3.devices import resolve_device
 from modularl_td3.envs.gym import registry
 from modularl_td3.envs.info import InfoMeans
@@ -75,9 +75,11 @@ class WorkerPool(ABC):
         self._warned: set[str] = set()
         env_source = bind_env(env_source, None)
         spec = registry.find(env_source) if isinstance(env_source, str) else None
-        job = Job(env_source, spec, envs_per_worker, backend, policy, tuple(info_keys), compile)
+        setup = WorkerSetup(
+            env_source, spec, envs_per_worker, backend, policy, tuple(info_keys), compile
+        )
         try:
-            requests = [pack(("build", (job, seed))) for seed in self._worker_seeds()]
+            requests = [pack(("build", (setup, seed))) for seed in self._worker_seeds()]
         except (pickle.PicklingError, TypeError) as error:
             raise InputError(
                 f"the env function or the policy cannot be sent to workers ({error}). "

@@ -31,7 +31,7 @@ class WorkerCollector(WorkerPool):
         try:
             with one_thread, _thread_count_kept(), signals_held_back(signal.SIGINT):
                 self._torchrl = MultiSyncCollector(
-                    [make_env] * self.workers,  # unused: a Worker builds what its Job says
+                    [make_env] * self.workers,  # unused: a Worker builds what its setup says
                     collector_class=Worker,
                     frames_per_batch=self.frames_per_batch,
                     init_fn=_follow_the_learner,

@@ -36,7 +36,7 @@ class RayWorkerCollector(WorkerPool):
             from torchrl.collectors.distributed import RayCollector  # it imports Ray
 
             self._torchrl = RayCollector(
-                [make_env] * self.workers,  # unused: a Worker builds what its Job says
+                [make_env] * self.workers,  # unused: a Worker builds what its setup says
                 nn.Identity(),
                 collector_class=Worker,
                 frames_per_batch=self.frames_per_batch,

@@ -41,9 +41,7 @@ class RealtimeCollector:
         self._inner.check_readings()
         self.num_envs, self.controller = self._inner.num_envs, None
         self.unfinished: TensorDictBase | None = None
-        self.stops_at_an_end = (
-            False  # stop when an episode ends, so that evaluation can use the env
-        )
+        self.stops_at_an_end = False  # of an episode, so that evaluation can use the env
         self._last_step = last_step
         self._frames = 0  # steps that `collect` has returned
         self._taken = 0  # steps that the thread has taken

@@ -25,7 +25,7 @@ from modularl_td3.generators import seed_everything
 from modularl_td3.modules.exploration import Exploration
 
 
-class Job(NamedTuple):
+class WorkerSetup(NamedTuple):
     """All that a worker needs to build its collector."""
 
     env_source: EnvSource
@@ -70,22 +70,24 @@ class Worker(BaseCollector):
                 error = RunError(f"worker {self._index} failed.\n{traceback.format_exc()}")
         return pack(Reply(result, error, [str(warning.message) for warning in caught]))
 
-    def build(self, job: Job, seed: int) -> dict[str, Any]:
-        if job.spec is not None:
+    def build(self, setup: WorkerSetup, seed: int) -> dict[str, Any]:
+        if setup.spec is not None:
             with suppress(InputError):
-                registry.find(str(job.env_source))  # imports its module, which must not come later
-            gym.registry[job.spec.id] = job.spec
+                registry.find(
+                    str(setup.env_source)
+                )  # imports its module, which must not come later
+            gym.registry[setup.spec.id] = setup.spec
         seed_everything(seed)
-        env = make_env(job.env_source, num_envs=job.num_envs, backend=job.backend, seed=seed)
+        env = make_env(setup.env_source, num_envs=setup.num_envs, backend=setup.backend, seed=seed)
         seed_everything(seed)  # an env may have seeded them as it was built
         self._collector = DeviceCollector(
             env,
-            job.policy,
+            setup.policy,
             frames_per_batch=env.batch_size.numel(),
-            info_keys=job.info_keys,
-            compile=job.compile,
+            info_keys=setup.info_keys,
+            compile=setup.compile,
         )
-        self._policy = job.policy
+        self._policy = setup.policy
         return self.state_dict()
 
     @torch.no_grad()

@@ -7,9 +7,9 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from modularl_td3.modules.architecture import Architecture
-from modularl_td3.modules.ends import Observing
 from modularl_td3.modules.history import HistoryWindow
 from modularl_td3.modules.normalizer import SETTLED, RunningNormalizer
+from modularl_td3.modules.observation_encoder import ObservationEncoder
 from modularl_td3.replay.steps import DONE, TERMINATED, TRUNCATED
 
 BATCH_BYTES = 2**24
@@ -34,7 +34,7 @@ def in_batches(log: TensorDictBase, architecture: Architecture) -> Iterator[Tens
 def standardise(log: TensorDictBase, architecture: Architecture, network: nn.Module) -> None:
     """Fix a new network's normalisers at the statistics of all these rows."""
     for reader in network.modules():
-        if isinstance(reader, Observing) and reader.architecture.normalize:
+        if isinstance(reader, ObservationEncoder) and reader.architecture.normalize:
             for batch in in_batches(log, architecture):
                 inputs = [batch[key] for key in reader.architecture.input_keys]
                 reader.features(inputs, torch.float32)

@@ -6,7 +6,6 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -18,25 +17,20 @@ from torch import Tensor
 from modularl_td3 import checks
 from modularl_td3.datasets import minari_sets
 from modularl_td3.datasets.actions import action_bounds, hold_within, require_indices
+from modularl_td3.datasets.arrays import read_hdf5, read_npz
 from modularl_td3.datasets.episodes import Ends, find_ends
 from modularl_td3.datasets.faults import CORRECT_IT, require_finite
 from modularl_td3.datasets.order import in_episode_order
 from modularl_td3.datasets.recording import Recording
 from modularl_td3.datasets.roles import Names, parse_columns
-from modularl_td3.datasets.tensors import read_tensors
+from modularl_td3.datasets.tensors import read_tensors, read_torch
 from modularl_td3.datasets.transitions import require_matching_observations, to_transitions
 from modularl_td3.errors import InputError
 from modularl_td3.paths import user_path
 from modularl_td3.settings.import_names import import_named
 
-# Imported on first use, as only tables need pandas.
-READERS = {
-    ".npz": ("arrays", "read_npz"),
-    ".pt": ("tensors", "read_torch"),
-    **dict.fromkeys((".hdf5", ".h5"), ("arrays", "read_hdf5")),
-    **dict.fromkeys((".csv", ".tsv", ".txt"), ("tabular", "read_csv")),
-    **dict.fromkeys((".parquet", ".pq"), ("tabular", "read_parquet")),
-}
+ARRAY_READERS = {".npz": read_npz, ".pt": read_torch, ".hdf5": read_hdf5, ".h5": read_hdf5}
+CSV, PARQUET = (".csv", ".tsv", ".txt"), (".parquet", ".pq")
 CORRECT_THE_FUNCTION = (
     "Make the reward function give a number there, from that episode's own rows: shift and diff "
     "have none at its ends"
@@ -102,19 +96,7 @@ def load_transitions(
     >>> rows["next", "observation"].tolist(), rows["next", "truncated"].tolist()
     ([[0.25], [0.0]], [[False], [True]])
     """
-    return read_log(
-        source,
-        columns=columns,
-        reward=reward,
-        time_format=time_format,
-        time_limit=time_limit,
-        split_gaps=split_gaps,
-        action_low=action_low,
-        action_high=action_high,
-        clip_actions=clip_actions,
-        num_actions=num_actions,
-        encoding=encoding,
-    ).transitions
+    return read_log(**locals()).transitions
 
 
 OPTIONS = tuple(inspect.signature(load_transitions).parameters)[1:]
@@ -198,41 +180,49 @@ def read_log(
 
 
 def _read(source: Any, given: Names, encoding: str | None, **for_tables: Any) -> Recording:
-    suffix = Path(source).suffix.lower() if isinstance(source, str | os.PathLike) else ""
-    module, function = READERS.get(suffix, ("", "read_frame"))
-    if encoding is not None and function != "read_csv":
+    path = _existing(source) if isinstance(source, str | os.PathLike) else None
+    suffix = path.suffix.lower() if path and not path.is_dir() else None
+    if encoding is not None and suffix not in CSV:
         raise InputError("encoding is given, but only a CSV file has one. Drop it.")
-    if hasattr(source, "iloc") or (module == "tabular" and user_path(source).is_file()):
-        tabular = import_module(f"{__package__}.tabular")
-        options = tabular.TableOptions(**for_tables), *[encoding] * (encoding is not None)
-        return getattr(tabular, function)(user_path(source) if module else source, given, *options)
-    for name in (name for name, value in for_tables.items() if value and module != "tabular"):
+
+    if hasattr(source, "iloc") or suffix in CSV + PARQUET:
+        from modularl_td3.datasets import tabular  # which needs pandas
+
+        options = tabular.TableOptions(**for_tables)
+        if path is None:
+            return tabular.read_frame(source, given, options)
+        if suffix in PARQUET:
+            return tabular.read_parquet(path, given, options)
+        return tabular.read_csv(path, given, options, "utf-8" if encoding is None else encoding)
+
+    for name in (name for name, value in for_tables.items() if value):
         raise InputError(f"{name} is for a table: a DataFrame, or a CSV or Parquet file. Drop it.")
     if isinstance(source, Mapping):
         return read_tensors(source, given)
-    is_path = isinstance(source, str | os.PathLike)
-    if not (is_path or hasattr(source, "iterate_episodes")):
+    if path and suffix is not None:
+        if suffix not in ARRAY_READERS:
+            suffixes = ", ".join([*ARRAY_READERS, *CSV, *PARQUET])
+            raise InputError(
+                f"{path} is not named as a log: those end in {suffixes}. "
+                "Save it in one of these formats."
+            )
+        return ARRAY_READERS[suffix](path, given)
+    if not (path or hasattr(source, "iterate_episodes")):
         raise InputError(
             f"the source is a {type(source).__name__}, but must be a path, a DataFrame, a "
             "TensorDict or a Minari data set."
         )
-    path = user_path(source) if is_path else None
-    if path and not path.exists():
-        if not minari_sets.DATASET_ID.fullmatch(path.as_posix()):
-            raise InputError(f"{source} does not exist. Check the path.")
-        path = minari_sets.local_folder(path.as_posix())
-    if not path or path.is_dir():
-        if given:
-            raise InputError(f"columns is given, but Minari names the parts of {source}. Drop it.")
-        return (
-            minari_sets.read_minari(path) if path else minari_sets.read_dataset(source, source.id)
-        )
-    if path.suffix.lower() not in READERS:
-        raise InputError(
-            f"{path} is not named as a log: those end in {', '.join(READERS)}. "
-            "Save it in one of these formats."
-        )
-    return getattr(import_module(f"{__package__}.{module}"), function)(path, given)
+    if given:
+        raise InputError(f"columns is given, but Minari names the parts of {source}. Drop it.")
+    return minari_sets.read_minari(path) if path else minari_sets.read_dataset(source, source.id)
+
+
+def _existing(source: str | os.PathLike) -> Path:
+    if (path := user_path(source)).exists():
+        return path
+    if not minari_sets.DATASET_ID.fullmatch(path.as_posix()):
+        raise InputError(f"{source} does not exist. Check the path.")
+    return minari_sets.local_folder(path.as_posix())
 
 
 def _require_finite_steps(recording: Recording, ends: Ends) -> None:

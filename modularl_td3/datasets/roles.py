@@ -102,11 +102,10 @@ def assign(
         if unclaimed := [name for name in unclaimed if name not in owners]:
             found[role,] = unclaimed[:1]
         elif role in REQUIRED:
+            other_way = " Or give a function as reward=." if role == "reward" else ""
             raise InputError(
                 f"{source} has no {USUAL_NAMES[role][0]!r}, only {listed}. Say which hold the "
-                f"{role}, as in columns={{{role!r}: ...}}."
-                + " Or give a function as reward=."
-                * (role == "reward")
+                f"{role}, as in columns={{{role!r}: ...}}.{other_way}"
             )
     return found
 

@@ -13,7 +13,7 @@ from torchrl.envs import ExplorationType, set_exploration_type
 
 from modularl_td3.generators import generators_kept
 from modularl_td3.modules.architecture import Architecture
-from modularl_td3.modules.ends import ActionInput
+from modularl_td3.modules.heads import ActionInput
 from modularl_td3.objectives.support.functional import evaluating, layers_of
 from modularl_td3.objectives.td3 import TD3Loss
 

@@ -28,7 +28,7 @@ class TableOptions(NamedTuple):
     time_format: str | None = None
 
 
-def read_csv(path: Path, given: Names, options: TableOptions, encoding: str = "utf-8") -> Recording:
+def read_csv(path: Path, given: Names, options: TableOptions, encoding: str) -> Recording:
     # An episode's name is text, though the first thousands may look like numbers.
     as_text = [*given.get(EPISODE, USUAL_NAMES["episode"])]
     as_text += given.get(STEP, USUAL_NAMES["step"]) if options.time_format else ()
@@ -127,9 +127,8 @@ def _gather(
             continue
         if STEP in grown and not episodes and _is_timestamp(part, found[STEP], options):
             del grown[STEP]
-        if (
-            STEP in found and STEP not in grown
-        ):  # only all rows together tell the day from the month
+        # Only all rows together tell the day from the month.
+        if STEP in found and STEP not in grown:
             first, *rest = (part[name].astype("string") for name in found[STEP])
             times.append(first.str.cat(rest, sep=" ") if rest else first)  # a date and a time
         episodes.append(

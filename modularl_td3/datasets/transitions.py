@@ -14,9 +14,9 @@ from modularl_td3.leaves import RESERVED
 
 def require_matching_observations(recording: Recording) -> None:
     def describe(role: str) -> dict[str, str]:
+        whole = role.removeprefix("next_")
         return {
-            ".".join(keys)
-            or role.removeprefix("next_"): f"{field.values.dtype}{list(field.values.shape[1:])}"
+            ".".join(keys) or whole: f"{field.values.dtype}{list(field.values.shape[1:])}"
             for keys, field in recording.entries(role).items()
         }
 
@@ -36,7 +36,7 @@ def require_matching_observations(recording: Recording) -> None:
 
 
 def to_transitions(recording: Recording, ends: Ends) -> TensorDict:
-    """Take over the recording's arrays, which is of no use afterwards."""
+    """Take over the recording's arrays. It cannot be used afterwards."""
     arrays: dict[Slot, np.ndarray] = {
         keys or ("observation",): field.values
         for keys, field in recording.entries("observation").items()

@@ -12,14 +12,14 @@ from torch.nn import functional as F
 from modularl_td3 import checks, defaults
 from modularl_td3.errors import InputError
 from modularl_td3.internals.pytorch import registries
-from modularl_td3.learners.descent import Descent, Gradients
+from modularl_td3.learners.optimizer import Gradients, PhaseOptimizer
 from modularl_td3.objectives.phase import LearningRate, Phase
 
 # The moments of a dead unit decay for ever. As denormals they would slow a CPU many times over.
 NEGLIGIBLE = 1e-25
 
 
-class Adam(Descent):
+class Adam(PhaseOptimizer):
     """`torch.optim.Adam` or `AdamW` with masks. A weight is known by its position in the phase."""
 
     steps: Tensor  # of each weight
@@ -137,7 +137,7 @@ class Adam(Descent):
         return means[name], squares[name]
 
     def _before_load(self, state: dict[str, Any], prefix: str, *_: Any) -> None:
-        """Make room for the saved masks and moments, which may be of other weights than ours."""
+        """Allocate the saved masks and moments, which may be of other weights than ours."""
         weights = self.weights()
         if state.pop(f"{prefix}omits_frozen", False):
             _renumber(state, prefix, weights)

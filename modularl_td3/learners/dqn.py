@@ -1,7 +1,5 @@
 """The update of DQN, on TorchRL's loss."""
 
-from typing import Any
-
 from tensordict.nn import TensorDictModuleBase
 
 from modularl_td3 import defaults
@@ -42,10 +40,13 @@ class DQNLearner(Learner):
             network, action_space="categorical", loss_function=loss_function, double_dqn=double_dqn
         )
         loss.make_value_estimator(gamma=gamma)
-        adam: dict[str, Any] = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "max_grad_norm": max_grad_norm,
-        }
-        super().__init__(loss, **adam, tau=tau, batch_size=batch_size, compile=compile)
+        super().__init__(
+            loss,
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            max_grad_norm=max_grad_norm,
+            tau=tau,
+            batch_size=batch_size,
+            compile=compile,
+        )

@@ -16,9 +16,9 @@ from torchrl.data import PrioritizedSampler, ReplayBuffer
 from modularl_td3 import checks, defaults
 from modularl_td3.columns import Columns, Key, flat
 from modularl_td3.errors import InputError
-from modularl_td3.learners.descent import Descent
+from modularl_td3.learners.optimizer import PhaseOptimizer
 from modularl_td3.learners.options import PerPhase, by_phase, phases_of, with_options
-from modularl_td3.learners.stage import PRIORITY, Stage, loss_key
+from modularl_td3.learners.phase_runner import PRIORITY, PhaseRunner, loss_key
 from modularl_td3.learners.weight_checks import BorrowedNetworks, UntrainedWeights
 from modularl_td3.modules.normalizer import keep_stored_formula
 from modularl_td3.objectives.phase import LearningRate, Phase
@@ -103,12 +103,14 @@ class Learner:
         moves_targets = target_names(loss) and any(phase.moves_targets for phase in phases)
         self._targets = SoftUpdate(loss, tau=tau) if moves_targets else None
         options: dict[str, Any] = {"lr": common_lr, "autocast": autocast, "compile": compile}
-        self._stages = {one.name: Stage(one, loss, self._targets, **options) for one in phases}
-        self._modules = nn.ModuleDict({"loss": loss, **self._descents()})
+        self._runners = {
+            one.name: PhaseRunner(one, loss, self._targets, **options) for one in phases
+        }
+        self._modules = nn.ModuleDict({"loss": loss, **self._optimizers()})
         self._borrowed = BorrowedNetworks(loss)
         self._feeder = Feeder(compile=compile)
         self._reports: dict[Key, list[Tensor]] = defaultdict(list)  # by their names
-        self._untrained = UntrainedWeights(loss, list(self._stages.values()))
+        self._untrained = UntrainedWeights(loss, list(self._runners.values()))
         self._built = True
 
     def update(self, batch: TensorDictBase) -> TensorDict:
@@ -149,9 +151,9 @@ class Learner:
 
         Rates, schedules, pruning masks and the count of updates stay.
         """
-        descents = self._descents()
-        for name in by_phase("reset_optimizers", dict.fromkeys(phases, 1) or 1, list(descents)):
-            descents[name].reset()
+        optimizers = self._optimizers()
+        for name in by_phase("reset_optimizers", dict.fromkeys(phases, 1) or 1, list(optimizers)):
+            optimizers[name].reset()
 
     def state_dict(self) -> dict[str, Any]:
         """Return the networks, their targets, the optimisers and the count of updates."""
@@ -171,13 +173,13 @@ class Learner:
         keep_stored_formula(self.loss, own, "loss.")
         # Through its own method, where TorchRL's losses first create what they make late.
         self.loss.load_state_dict({key.removeprefix("loss."): value for key, value in own.items()})
-        optimizers = nn.ModuleDict(self._descents())
+        optimizers = nn.ModuleDict(self._optimizers())
         optimizers.load_state_dict({key: saved[key] for key in saved if key not in own})
         self.critic_updates = state["critic_updates"]
 
     @property
     def phases(self) -> list[Phase]:
-        return [stage.phase for stage in self._stages.values()]
+        return [runner.phase for runner in self._runners.values()]
 
     @property
     def lr(self) -> Any:
@@ -186,23 +188,23 @@ class Learner:
 
     @lr.setter
     def lr(self, lr: PerPhase[LearningRate]) -> None:
-        descents = self._descents()
-        rates: dict[str, Any] = by_phase("lr", lr, list(descents))
+        optimizers = self._optimizers()
+        rates: dict[str, Any] = by_phase("lr", lr, list(optimizers))
         for name, rate in rates.items():
-            descents[name].set_lr(rate)
+            optimizers[name].set_lr(rate)
         self._lr = lr  # type: ignore[assignment]
 
     @property
     def max_grad_norm(self) -> Any:
         """Each phase's limit, or None. Assigning to it works as for `lr`."""
-        return {name: one.limit.item() or None for name, one in self._descents().items()}
+        return {name: one.limit.item() or None for name, one in self._optimizers().items()}
 
     @max_grad_norm.setter
     def max_grad_norm(self, limit: PerPhase[float]) -> None:
-        descents = self._descents()
+        optimizers = self._optimizers()
         limits = {k: v or 0 for k, v in limit.items()} if isinstance(limit, Mapping) else limit or 0
-        for name, value in by_phase("max_grad_norm", limits, list(descents)).items():
-            descents[name].clip(value)
+        for name, value in by_phase("max_grad_norm", limits, list(optimizers)).items():
+            optimizers[name].clip(value)
 
     @property
     def tau(self) -> float:
@@ -243,8 +245,10 @@ class Learner:
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
 
-    def _descents(self) -> dict[str, Descent]:
-        return {name: one.descent for name, one in self._stages.items() if one.descent is not None}
+    def _optimizers(self) -> dict[str, PhaseOptimizer]:
+        return {
+            name: one.optimizer for name, one in self._runners.items() if one.optimizer is not None
+        }
 
     @contextmanager
     def _learning(self, *, repeating: bool) -> Iterator[None]:
@@ -252,13 +256,15 @@ class Learner:
         self._borrowed.check()
         self._untrained.before_updates()
         self._device = next(chain(self._modules.parameters(), self._modules.buffers())).device
-        rates = [one.lr_schedule for one in self._descents().values() if callable(one.lr_schedule)]
+        rates = [
+            one.lr_schedule for one in self._optimizers().values() if callable(one.lr_schedule)
+        ]
         quiet = all(type(rate) is defaults.LinearDecay for rate in rates)
         with ExitStack() as stack:
-            for stage in self._stages.values() if repeating else ():
+            for runner in self._runners.values() if repeating else ():
                 # A scheduler may change more than a rate, and a user's optimiser holds the rate.
-                if stage.phase.scheduler is None and (not rates or stage.phase.optimizer is None):
-                    stack.enter_context(stage.step.repeating(undisturbed=quiet))
+                if runner.phase.scheduler is None and (not rates or runner.phase.optimizer is None):
+                    stack.enter_context(runner.step.repeating(undisturbed=quiet))
             yield
         self._untrained.after_updates()
 
@@ -267,10 +273,10 @@ class Learner:
         if next(iter(columns.values())).device != self._device:
             columns = {key: column.to(self._device) for key, column in columns.items()}
         count, priority = self.critic_updates, None
-        for stage in self._stages.values():
-            if (count + 1) % stage.every:
+        for runner in self._runners.values():
+            if (count + 1) % runner.every:
                 continue
-            results = stage.run(columns, layout, count)
+            results = runner.run(columns, layout, count)
             written = results.pop(PRIORITY, None)
             priority = written if priority is None else priority
             for report, values in results.items():

@@ -38,7 +38,7 @@ class ActorPruner:
         start: int = 0,
         every: int = 1000,
     ) -> None:
-        adam = learner._descents()["actor"] if isinstance(learner, TD3Learner) else None
+        adam = learner._optimizers()["actor"] if isinstance(learner, TD3Learner) else None
         if not isinstance(adam, Adam):
             raise InputError("ActorPruner needs a TD3Learner that uses its built-in optimisers.")
         self._learner, self._adam = learner, adam

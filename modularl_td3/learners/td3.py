@@ -16,15 +16,15 @@ from modularl_td3.objectives.td3 import TD3Loss
 
 def _rate_of(side: str) -> property:
     return property(
-        lambda self: self._descents()[side].lr_schedule,
-        lambda self, lr: self._descents()[side].set_lr(lr),
+        lambda self: self._optimizers()[side].lr_schedule,
+        lambda self, lr: self._optimizers()[side].set_lr(lr),
     )
 
 
 def _limit_of(side: str) -> property:
     return property(
-        lambda self: self._descents()[side].limit.item() or None,
-        lambda self, limit: self._descents()[side].clip(limit),
+        lambda self: self._optimizers()[side].limit.item() or None,
+        lambda self, limit: self._optimizers()[side].clip(limit),
     )
 
 
@@ -127,8 +127,8 @@ class TD3Learner(Learner):
 
     @property
     def policy_delay(self) -> int:
-        return self._stages["actor"].every
+        return self._runners["actor"].every
 
     @policy_delay.setter
     def policy_delay(self, delay: int) -> None:
-        self._stages["actor"].every = checks.count("policy_delay", delay, least=1)
+        self._runners["actor"].every = checks.count("policy_delay", delay, least=1)

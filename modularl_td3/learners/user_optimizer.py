@@ -15,7 +15,7 @@ from modularl_td3 import checks
 from modularl_td3.capture.faults import Obstacle
 from modularl_td3.errors import InputError
 from modularl_td3.internals.pytorch import times_changed
-from modularl_td3.learners.descent import Descent, Gradients
+from modularl_td3.learners.optimizer import Gradients, PhaseOptimizer
 from modularl_td3.objectives.phase import LearningRate, Phase
 
 SCHEDULED = ("lr", "betas", "momentum")  # what PyTorch's schedulers change
@@ -25,7 +25,7 @@ TRACEABLE = {"capturable": True, "foreach": False, "fused": False}
 FROM_ZERO = (Adadelta, Adagrad, Adam, Adamax, AdamW, RAdam, RMSprop)
 
 
-class UserOptimizer(Descent):
+class UserOptimizer(PhaseOptimizer):
     """Schedulers see Python numbers in the optimiser's groups, and its traced step sees tensors."""
 
     def __init__(self, phase: Phase) -> None:

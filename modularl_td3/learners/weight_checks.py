@@ -8,17 +8,20 @@ from tensordict import TensorDictParams
 from torch import Tensor, nn
 
 from modularl_td3.errors import InputError
-from modularl_td3.learners.stage import Stage
+from modularl_td3.learners.phase_runner import PhaseRunner
 from modularl_td3.objectives.support.functional import Functional
 from modularl_td3.objectives.support.params import tensors_in
 from modularl_td3.objectives.td3 import TD3Loss
 
 
 class UntrainedWeights:
-    """Warns once of each weight that no stage has reached, when all have run."""
+    """Warns once of each weight that no phase has reached, when all have run."""
 
-    def __init__(self, loss: nn.Module, stages: list[Stage]) -> None:
-        self._loss, self._stages = loss, [stage for stage in stages if stage.descent is not None]
+    def __init__(self, loss: nn.Module, runners: list[PhaseRunner]) -> None:
+        self._loss, self._runners = (
+            loss,
+            [runner for runner in runners if runner.optimizer is not None],
+        )
         self._trainable: list[nn.Parameter] = []
         self._checked = False
         self._named: set[str] = set()
@@ -27,16 +30,16 @@ class UntrainedWeights:
         trainable = [weight for weight in self._loss.parameters() if weight.requires_grad]
         if len(trainable) != len(self._trainable) or not all(map(is_, trainable, self._trainable)):
             self._trainable, self._checked = trainable, False
-            for stage in self._stages:
-                stage.reached = None
+            for runner in self._runners:
+                runner.reached = None
 
     def after_updates(self) -> None:
-        if self._checked or any(stage.reached is None for stage in self._stages):
+        if self._checked or any(runner.reached is None for runner in self._runners):
             return
         self._checked = True
         trained: Counter[int] = Counter()  # bytes, since an optimiser may hold the rows of a stack
-        reached = {identity for stage in self._stages for identity in stage.reached or ()}
-        held = {w for stage in self._stages for w in stage.descent.weights()}  # type: ignore[union-attr]
+        reached = {identity for runner in self._runners for identity in runner.reached or ()}
+        held = {w for runner in self._runners for w in runner.optimizer.weights()}  # type: ignore[union-attr]
         for weight in (weight for weight in held if id(weight) in reached):
             trained[id(weight.untyped_storage())] += weight.nbytes
         idle = [

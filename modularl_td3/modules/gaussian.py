@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torchrl.modules import ProbabilisticActor
 
 from modularl_td3.modules.architecture import Architecture
-from modularl_td3.modules.ends import ActionInput, ActionOutput
+from modularl_td3.modules.heads import ActionInput, ActionOutput
 from modularl_td3.modules.networks import Network
 from modularl_td3.modules.recurrent import with_memory
 

@@ -12,7 +12,8 @@ from torchrl.modules import ProbabilisticActor, QValueActor
 from modularl_td3 import checks
 from modularl_td3.errors import InputError
 from modularl_td3.modules.architecture import Architecture
-from modularl_td3.modules.ends import ActionInput, ActionOutput, Observing
+from modularl_td3.modules.heads import ActionInput, ActionOutput
+from modularl_td3.modules.observation_encoder import ObservationEncoder
 from modularl_td3.modules.recurrent import with_memory
 
 
@@ -144,7 +145,7 @@ class MLP(nn.Module):
         return self.output(hidden)
 
 
-class Network(Observing):
+class Network(ObservationEncoder):
     """From the tensors of `architecture.input_keys` to [..., outputs]."""
 
     def __init__(self, architecture: Architecture, outputs: int, *, extra_inputs: int = 0) -> None:

@@ -7,8 +7,8 @@ from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequ
 from torchrl.modules import GRUModule, LSTMModule
 
 from modularl_td3.modules.architecture import Architecture
-from modularl_td3.modules.ends import ObservationInput
 from modularl_td3.modules.entries import Entry
+from modularl_td3.modules.observation_encoder import ObservationInput
 
 
 class Memory(TensorDictSequential):

@@ -92,10 +92,10 @@ class ModernTD3Loss(TD3Loss):
         self.reward_square.lerp_(square.to(share.dtype), share)
 
     def _in_reward_units(
-        self, loss: Tensor, about: dict[str, Tensor]
+        self, loss: Tensor, metadata: dict[str, Tensor]
     ) -> tuple[Tensor, dict[str, Tensor]]:
         unit = self.value_unit
-        return loss, about | {name: about[name] * unit for name in VALUES if name in about}
+        return loss, metadata | {name: metadata[name] * unit for name in VALUES if name in metadata}
 
 
 def saturation(unit_action: Tensor, q: Tensor) -> Tensor:

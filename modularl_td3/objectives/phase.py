@@ -18,7 +18,7 @@ EVERY_UPDATE = Usual(1)
 
 @dataclass(frozen=True)
 class Phase:
-    """One compiled part of an update: a step of descent, and what follows it.
+    """One compiled part of an update: a gradient step, and what follows it.
 
     An option that is None is left to the learner.
 

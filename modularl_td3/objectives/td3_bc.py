@@ -44,5 +44,5 @@ class TD3BCLoss(TD3Loss):
         error = self.unit_action(pair) - self.unit_action(tensordict)
         imitation = error.square().reshape(*q.shape[1:], -1).mean(-1)
         losses = weight * self.actor_objective(q, pair, tensordict) + imitation
-        about = {"bc_loss": imitation.detach().mean(), "lmbd": weight}
-        return self.actor_result(tensordict, losses, q, pair, **about)
+        metadata = {"bc_loss": imitation.detach().mean(), "lmbd": weight}
+        return self.actor_result(tensordict, losses, q, pair, **metadata)

@@ -76,14 +76,14 @@ class TD7Loss(td3.TD3Loss):
         self.target_updater = td3.SoftUpdate(self, tau=1)
 
     def value_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
-        loss, about = super().value_loss(tensordict)
+        loss, metadata = super().value_loss(tensordict)
         if self.training:
             lowest, highest = self.seen_range
-            lowest.clamp_(max=about["target_value"].amin())
-            highest.clamp_(min=about["target_value"].amax())
+            lowest.clamp_(max=metadata["target_value"].amin())
+            highest.clamp_(min=metadata["target_value"].amax())
         errors = self.prediction_errors(tensordict)
         reduced = {"mean": errors.mean(), "sum": errors.sum(), "none": errors}[self.reduction]
-        return loss + reduced, about | {"encoder_error": errors.detach().mean()}
+        return loss + reduced, metadata | {"encoder_error": errors.detach().mean()}
 
     def prediction_errors(self, batch: TensorDictBase) -> Tensor:
         """Return the mean of (g(f(s), a) - f(s'))² for each row."""

@@ -66,14 +66,14 @@ def save_policy(
     architecture: Architecture,
     network: nn.Module,
     offsets: Offsets | None = None,
-    **about: float,
+    **details: float,
 ) -> None:
     """Save the network that `actor(architecture)` built."""
     kind = next((kind for kind, built_in in KINDS.items() if built_in is actor), "custom")
     named: dict[str, Any] = {}
     if kind == "custom":  # the sample shows whether the function that loads it is still the same
         named = {"actor": short_name(actor), "sample": sample_actions(network, architecture)}
-    description = {"kind": kind, **named, "architecture": architecture.to_json(), **about}
+    description = {"kind": kind, **named, "architecture": architecture.to_json(), **details}
     description |= {"offsets": offsets} if offsets else {}
     write_policy(path, description, network.state_dict())
 

@@ -67,13 +67,13 @@ class OpenEpisodes:
             require_alike(self._held, steps, restart="flush()")
         else:
             self._starts = torch.zeros(num_envs, dtype=torch.long)
-        room = extent(self._held)[1] - self._end if self._held else 0
-        if length <= room and all(v.dtype == self._held[k].dtype for k, v in steps.items()):
+        free = extent(self._held)[1] - self._end if self._held else 0
+        if length <= free and all(v.dtype == self._held[k].dtype for k, v in steps.items()):
             for key, value in steps.items():
                 self._held[key][:, self._end : self._end + length] = value.detach()
             self._end += length
             return
-        # Doubling the room makes the copies cost a constant for each step.
+        # Doubling the capacity makes the copies cost a constant for each step.
         first = int(self._starts.min())
         open_steps = {key: value[:, first : self._end] for key, value in self._held.items()}
         steps = join(open_steps, steps, restart="flush()")

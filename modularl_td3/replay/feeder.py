@@ -181,7 +181,7 @@ def _uniformly(
 def _through_the_buffer(
     buffer: ReplayBuffer, update: Update, size: int, weight_key: Key, part_slices: bool
 ) -> None:
-    batch, about = buffer.sample(size, return_info=True)
+    batch, info = buffer.sample(size, return_info=True)
     if not isinstance(batch, TensorDictBase) or not batch.ndim:
         raise InputError(
             f"The buffer gave a {type(batch).__name__} of shape {getattr(batch, 'shape', None)}, "
@@ -190,11 +190,11 @@ def _through_the_buffer(
     if part_slices:
         batch = _as_slices(batch, buffer.sampler)
     columns = flat(batch)
-    if "priority_weight" in about:
-        columns[weight_key] = _spread(about["priority_weight"], batch.batch_size)
+    if "priority_weight" in info:
+        columns[weight_key] = _spread(info["priority_weight"], batch.batch_size)
     squared_error = update(columns, Layout.of(batch))
     if squared_error is not None and isinstance(buffer.sampler, AnyPrioritizedSampler):
-        index = about["index"]  # a tuple from a slice sampler, or a storage of more dimensions
+        index = info["index"]  # a tuple from a slice sampler, or a storage of more dimensions
         count = len(index[0] if isinstance(index, tuple) else index)
         buffer.update_priority(index, _priorities(squared_error, count))
 

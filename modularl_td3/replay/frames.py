@@ -70,7 +70,7 @@ class FrameRing:
 
     def grow(self, size: int) -> None:
         old = self.frames
-        require_memory(size * old[0].nbytes, old.device, what=f"Room for {size:,} more frames")
+        require_memory(size * old[0].nbytes, old.device, what=f"A buffer of {size:,} more frames")
         numbers = torch.arange(max(self.count - len(old), 0), self.count, device=old.device) + 1
         kept = self.get(numbers)
         self.frames = old.new_zeros(size, *old.shape[1:])
@@ -128,7 +128,7 @@ class CameraFrames:
         """Store the frames of [row, depth, *frame], and return their numbers."""
         frames = stacks.flatten(0, 1)
         shown = frames.flatten(1).amax(1).nonzero()[:, 0]
-        self._make_room(len(shown))
+        self._reserve(len(shown))
         numbers = frames.new_zeros(len(frames), dtype=torch.long)
         numbers[shown] = -self._spare.add(frames[shown])
         return numbers.view(stacks.shape[:2])
@@ -162,7 +162,7 @@ class CameraFrames:
         self._lots = deque(state["lots"].tolist())
         self._held = state["held"].to(self.device, copy=True)
 
-    def _make_room(self, count: int) -> None:
+    def _reserve(self, count: int) -> None:
         """A spare frame lasts as long as those of the steps that it came with."""
         now, size = self._stepped.count, len(self._spare.frames)
         self._lots.append([now, self._spare.count])

@@ -76,7 +76,7 @@ class Replay:
         self.buffers = _buffers(settings, capacity, batch_size, length, row, whole, device)
         self.main = self.buffers["main"].buffer
         self.success: Any = self.buffers["success"].buffer if "success" in self.buffers else None
-        self._frames = self._make_room(settings, capacity, cameras, whole, hindsight)
+        self._frames = self._reserve(settings, capacity, cameras, whole, hindsight)
 
         before: list[Transform] = [DropTimeOuts()] if settings.drop_time_outs else []
         before += [self.success.mark] if self.success is not None else []
@@ -165,7 +165,7 @@ class Replay:
             raise InputError(f"Hindsight's copies lack {missing[0]!r}. Add it before the usual.")
         self.main.append(rows and {key: rows[key] for key in self._stored})
 
-    def _make_room(
+    def _reserve(
         self,
         settings: ReplaySettings,
         capacity: int,

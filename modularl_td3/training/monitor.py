@@ -80,7 +80,7 @@ class Monitor:
         """Raise `RunError` if anything has been NaN or infinite."""
         steps = torch.cat([self._faults, *self._loss_faults.values()]).tolist()
         if min(steps) < NEVER:
-            faults = [(order, *about) for order, (_, *about) in enumerate(self._sources)]
+            faults = [(order, *texts) for order, (_, *texts) in enumerate(self._sources)]
             last = len(faults)
             faults += [(last + (n == "loss_actor"), n, LEARNING_FIX) for n in self._loss_faults]
             step, (_, source, fix) = min(zip(steps, faults, strict=True))

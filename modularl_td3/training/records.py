@@ -87,6 +87,6 @@ class Records:
         self.folder.require_own()
         algorithm = self._algorithm
         path = self.folder.best_policy if best else self.folder.policy
-        about = {"step": step} | ({"eval_return": self._best} if best else {})
+        details = {"step": step} | ({"eval_return": self._best} if best else {})
         network, offsets = algorithm.keeper.policy, algorithm.offsets
-        save_policy(path, algorithm.actor, algorithm.architecture, network, offsets, **about)
+        save_policy(path, algorithm.actor, algorithm.architecture, network, offsets, **details)

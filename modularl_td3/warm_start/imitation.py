@@ -13,7 +13,7 @@ from modularl_td3.defaults import LinearDecay
 from modularl_td3.errors import RunError
 from modularl_td3.learners.learner import Learner
 from modularl_td3.modules.architecture import Architecture
-from modularl_td3.modules.ends import ActionInput
+from modularl_td3.modules.heads import ActionInput
 from modularl_td3.objectives.phase import Phase
 
 UPDATES, BATCH_STEPS, RATE = 4000, 128, 2e-3

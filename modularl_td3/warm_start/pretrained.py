@@ -61,14 +61,14 @@ class Pretrained:
                 "or a Stable-Baselines3 model.zip."
             )
         folder = RunFolder.open(path) if path.is_dir() else None
-        about, weights = read_policy(folder.policy if folder else path)
-        actor = about.get("actor") or short_name(KINDS[about["kind"]])
+        details, weights = read_policy(folder.policy if folder else path)
+        actor = details.get("actor") or short_name(KINDS[details["kind"]])
         earlier = cls(
             source,
-            Architecture.from_json(about["architecture"]),
+            Architecture.from_json(details["architecture"]),
             actor,
             weights,
-            sample=about.get("sample"),
+            sample=details.get("sample"),
         )
         if folder is None:
             return earlier

@@ -12,8 +12,8 @@ from torch import nn
 from torchrl.collectors import Collector
 from torchrl.envs import ExplorationType, StepCounter, TransformedEnv, exploration_type
 
-from modularl_td3.collectors import tape
 from modularl_td3.collectors.device import DeviceCollector
+from modularl_td3.collectors.rollouts import tape
 from modularl_td3.envs.make import CLASSIC_TASKS, make_env
 from modularl_td3.errors import InputError
 from modularl_td3.storage.tensor_file import read_tree, write_tree

@@ -14,7 +14,7 @@ from modularl_td3.capture.trace import as_graph
 from modularl_td3.capture.tracer import Tracer
 from modularl_td3.envs.make import CLASSIC_TASKS
 from modularl_td3.envs.mujoco import TASKS
-from modularl_td3.learners.stage import Stage
+from modularl_td3.learners.phase_runner import PhaseRunner
 from modularl_td3.recipes.catalog import RECIPES
 from tests.recipes.runs import CASES, TINY_REPLAY
 
@@ -138,7 +138,7 @@ def test_a_solver_that_waits_for_the_gpu_is_an_obstacle():
 def test_bf16_builds(tmp_path):
     """Triton's interpreter cannot compute in bfloat16."""
     with mock.patch.object(
-        Stage, "_precision", lambda *_: torch.autocast("cpu", cache_enabled=False)
+        PhaseRunner, "_precision", lambda *_: torch.autocast("cpu", cache_enabled=False)
     ):
         steps = steps_of_a_run(CASES["fast-td3"] | {"recipe": "fast-td3"}, tmp_path)
     sources = build([step for step in steps if "update" in step.name])

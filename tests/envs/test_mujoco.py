@@ -179,7 +179,7 @@ def assert_faults_wait_for_the_check(env):
 
 def test_unread_faults_spoil_the_reward():
     env = started("HalfCheetah-v5")
-    env._may_look = False  # as on CUDA
+    env._may_sync = False  # as on CUDA
     assert_faults_wait_for_the_check(env)
 
 

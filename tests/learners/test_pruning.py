@@ -34,7 +34,7 @@ def test_zeros_last_through_training_saving_and_loading(compile, no_compiler):
     for params in loaded.loss.actor_network_params, loaded.loss.target_actor_network_params:
         assert torch.equal(matrices(params) == 0, pruned)
     means = [
-        mean.flatten() for mean in loaded._descents()["actor"].means.buffers() if mean.ndim == 2
+        mean.flatten() for mean in loaded._optimizers()["actor"].means.buffers() if mean.ndim == 2
     ]
     assert not torch.cat(means)[pruned].any()
 

@@ -30,7 +30,7 @@ def make_learner(actor=None, critics=None, **options):
 
 
 def is_compiled(learner):
-    steps = [stage.step for stage in learner._stages.values()]
+    steps = [runner.step for runner in learner._runners.values()]
     return all(step.enabled and step.variants for step in steps)
 
 

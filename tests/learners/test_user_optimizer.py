@@ -78,7 +78,7 @@ def test_a_scheduler_may_cycle_the_momentum_and_is_saved(kind, no_compiler, trac
 def test_a_change_to_a_group_between_updates_counts(no_compiler):
     learner, plain = learner_and_loop(optim.AdamW)
     for change in {}, {"lr": 0.1}, {"weight_decay": 0.5}, {"maximize": True}:
-        for optimizer in learner._stages["fit"].phase.optimizer, plain.optimizer:
+        for optimizer in learner._runners["fit"].phase.optimizer, plain.optimizer:
             optimizer.param_groups[0].update(change)
         update_alike(learner, plain, times=3)
     assert_close(learner.loss.state_dict(), plain.network.state_dict(), **CLOSE)

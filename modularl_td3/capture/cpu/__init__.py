@@ -1,4 +1,4 @@
-"""Compiles a trace into a list of C++ kernel calls. docs/compilation.md follows the way."""
+"""Compiles a trace into a list of C++ kernel calls. docs/compilation.md explains how."""
 
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ from modularl_td3.capture.cpu.inlining import accesses, inlined
 from modularl_td3.capture.cpu.kernels import Kernel, write_kernel
 from modularl_td3.capture.cpu.libraries import load_functions
 from modularl_td3.capture.cpu.lowering import lower
-from modularl_td3.capture.cpu.steps import Loop, Step, buffers
+from modularl_td3.capture.cpu.steps import LoopNest, Step, buffers
 from modularl_td3.capture.trace import Trace
 
 __all__ = ["CompilerError", "compile_for_cpu"]
@@ -30,7 +30,7 @@ def _write_kernels(steps: list[Step]) -> dict[Step, Kernel]:
     readers, _ = accesses(steps)
     kernels: dict[Step, Kernel] = {}
     for position, step in enumerate(steps):
-        if isinstance(step, Loop):
+        if isinstance(step, LoopNest):
             written = buffers(step.writes())
             needed = {buffer for buffer in written if max(readers[buffer], default=0) > position}
             kernels[step] = write_kernel(step, needed)

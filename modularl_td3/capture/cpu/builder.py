@@ -13,7 +13,7 @@ from modularl_td3.capture.cpu.steps import (
     Buffer,
     Expression,
     Formula,
-    Loop,
+    LoopNest,
     Step,
     Store,
     View,
@@ -69,7 +69,7 @@ class Builder:
         target, value = broadcast(target, target.shape), cast(value, target.dtype)
         if not all(view == target or independent(view, target) for view in views(value)):
             value = self.copied(value, like=target)
-        self.steps.append(Loop(target.shape, [Store(target, value)]))
+        self.steps.append(LoopNest(target.shape, [Store(target, value)]))
 
     def copied(self, value: Expression, *, like: View) -> View:
         """Compute `value` into a temporary, which later writes to its sources leave alone."""
@@ -90,7 +90,7 @@ class Builder:
             strides = dict(zip(kept, target.strides, strict=True))
             spread = tuple(strides.get(dim, 0) for dim in range(len(shape)))
             target = target._replace(shape=shape, strides=spread)
-            self.steps.append(Loop(shape, [Store(target, value)], reduction))
+            self.steps.append(LoopNest(shape, [Store(target, value)], reduction))
             return
 
         def term(index: int) -> Expression:

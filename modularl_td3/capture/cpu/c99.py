@@ -13,13 +13,13 @@ from modularl_td3.capture.cpu.inlining import inlined
 from modularl_td3.capture.cpu.lowering import lower
 from modularl_td3.capture.cpu.steps import (
     Buffer,
-    Call,
     Expression,
     Formula,
-    Loop,
-    Product,
+    LoopNest,
+    Matmul,
     Step,
     Store,
+    TorchCall,
     View,
     buffers,
 )
@@ -65,8 +65,12 @@ def write_c(trace: Trace, prefix: str) -> Program:
     lowered = lower(trace)
     steps = inlined(lowered.steps)
     for step in steps:
-        if isinstance(step, Call) or (isinstance(step, Loop) and step.fault):
-            name = getattr(step.function, "__name__", "") if isinstance(step, Call) else "indexing"
+        if isinstance(step, TorchCall) or (isinstance(step, LoopNest) and step.fault):
+            name = (
+                getattr(step.function, "__name__", "")
+                if isinstance(step, TorchCall)
+                else "indexing"
+            )
             raise Inexpressible(name.partition(".")[0])
     ends = {view.buffer: "input" for view in lowered.arguments}
     writer = _Writer(prefix, ends | {lowered.results[0].buffer: "output"})
@@ -110,8 +114,8 @@ class _Writer:
             self.program.variable_bytes += size * dtype.itemsize
 
     def write(self, step: Step) -> None:
-        loop = _as_loop(step) if isinstance(step, Product) else step
-        assert isinstance(loop, Loop)
+        loop = _as_loop(step) if isinstance(step, Matmul) else step
+        assert isinstance(loop, LoopNest)
         self._lines, (target, value) = [], loop.stores[0]
         dims = [dim for dim, size in enumerate(loop.shape) if size > 1]
         if loop.reduction is None:
@@ -176,7 +180,7 @@ class _Writer:
         self.program.constant_bytes += values.nbytes
 
 
-def _as_loop(product: Product) -> Loop:
+def _as_loop(product: Matmul) -> LoopNest:
     """Over [stack, *rows, columns, *inner]. Before epilogues are added, it has no bias or ReLU."""
     left, split = product.left, 1 + (product.row_dims or 1)
     rows, inner = left.shape[1:split], left.shape[split:]
@@ -194,7 +198,7 @@ def _as_loop(product: Product) -> Loop:
         over(product.right, right[0], *spread(0, rows), right[2], *spread(right[1], inner)),
     )
     target = over(product.out, out[0], *spread(out[1], rows), out[2], *spread(0, inner))
-    return Loop(shape, [Store(target, Formula("{0} * {1}", target.dtype, factors))], "sum")
+    return LoopNest(shape, [Store(target, Formula("{0} * {1}", target.dtype, factors))], "sum")
 
 
 def _nest(shape: tuple[int, ...], dims: list[int], lines: list[str]) -> list[str]:

@@ -14,8 +14,8 @@ from modularl_td3.capture.cpu.layouts import (
 from modularl_td3.capture.cpu.steps import (
     Expression,
     Formula,
-    Loop,
-    Product,
+    LoopNest,
+    Matmul,
     Step,
     View,
     buffers,
@@ -29,7 +29,7 @@ NARROW = 32  # columns: two of the widest vectors
 def with_epilogues(steps: list[Step]) -> list[Step]:
     steps = list(steps)
     readers, writers = accesses(steps)
-    for position, product in [(n, s) for n, s in enumerate(steps) if isinstance(s, Product)]:
+    for position, product in [(n, s) for n, s in enumerate(steps) if isinstance(s, Matmul)]:
         (buffer,) = buffers(product.writes())
         if not buffer.temporary or len(writers[buffer]) > 1:
             continue
@@ -41,10 +41,10 @@ def with_epilogues(steps: list[Step]) -> list[Step]:
             steps[first] = merged
         elif not product.row_dims:
             _transpose_for(readers[buffer], steps, position, product)
-    return [_widest(s) if isinstance(s, Product) else s for s in without_dead_steps(steps)]
+    return [_widest(s) if isinstance(s, Matmul) else s for s in without_dead_steps(steps)]
 
 
-def _widest(product: Product) -> Product:
+def _widest(product: Matmul) -> Matmul:
     """The kernel's vectors run along rows, so it does better on the transpose of a narrow one."""
     _, rows, columns = product.out.shape
     if columns >= NARROW or columns == NARROW // 2 or rows <= columns or product.row_dims:
@@ -53,11 +53,11 @@ def _widest(product: Product) -> Product:
         view and permuted(view, TRANSPOSED)
         for view in (product.out, product.left, product.right, product.bias, product.gate)
     )
-    return Product(out, right, left, bias, product.relu, gate)  # type: ignore[arg-type]
+    return Matmul(out, right, left, bias, product.relu, gate)  # type: ignore[arg-type]
 
 
-def _absorb(product: Product, loop: Step) -> Product | None:
-    if not isinstance(loop, Loop) or not loop.elementwise:
+def _absorb(product: Matmul, loop: Step) -> Matmul | None:
+    if not isinstance(loop, LoopNest) or not loop.elementwise:
         return None
     ((target, value),), out = loop.stores, product.out
     whole = target.distinct == out.distinct and target.strides == dense_strides(loop.shape)
@@ -99,7 +99,7 @@ def _is(value: Expression, number: int) -> bool:
     return value in (constant(number, value.dtype), constant(float(number), value.dtype))
 
 
-def _transpose_for(readers: list[int], steps: list[Step], position: int, product: Product) -> None:
+def _transpose_for(readers: list[int], steps: list[Step], position: int, product: Matmul) -> None:
     """Compute the transpose if all its readers go down its columns, as with stacked gradients."""
     out = product.out
     shape = permuted(out, TRANSPOSED).shape
@@ -107,7 +107,7 @@ def _transpose_for(readers: list[int], steps: list[Step], position: int, product
     changed = {}
     for place in readers:
         loop = steps[place]
-        if not isinstance(loop, Loop) or not loop.shape:
+        if not isinstance(loop, LoopNest) or not loop.shape:
             return
         moved = {}
         for view in (view for view in loop.reads() if view.buffer is out.buffer):
@@ -117,6 +117,6 @@ def _transpose_for(readers: list[int], steps: list[Step], position: int, product
             moved[view] = substitute(permuted(flipped, TRANSPOSED), change)
         changed[place] = simplified(loop.with_views(loop.shape, lambda v, m=moved: m.get(v, v)))  # type: ignore[misc]
     left, right = permuted(product.right, TRANSPOSED), permuted(product.left, TRANSPOSED)
-    steps[position] = Product(flipped, left, right)
+    steps[position] = Matmul(flipped, left, right)
     for place, loop in changed.items():
         steps[place] = loop

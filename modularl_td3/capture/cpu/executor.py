@@ -25,7 +25,7 @@ from modularl_td3.capture.cpu.schedule import (
     schedule,
     writes_state,
 )
-from modularl_td3.capture.cpu.steps import Call, Loop, Product, Step, View, buffers
+from modularl_td3.capture.cpu.steps import LoopNest, Matmul, Step, TorchCall, View, buffers
 from modularl_td3.capture.trace import as_traced
 from modularl_td3.internals import pytorch
 
@@ -89,7 +89,9 @@ class Executor:
         self._arguments = [self._tensor(view) for view in self._lowered.arguments]
         self._results = [self._tensor(view) for view in self._lowered.results]
         actions: list[Callable[[], object]] = []
-        for foreign, group in groupby(self._lowered.steps, lambda step: isinstance(step, Call)):
+        for foreign, group in groupby(
+            self._lowered.steps, lambda step: isinstance(step, TorchCall)
+        ):
             steps = list(group)
             actions += map(self._call, steps) if foreign else [self._list(steps)]
         self._actions = actions
@@ -108,7 +110,7 @@ class Executor:
         return call_and_keep if places else function
 
     def _list(self, steps: list[Any]) -> Callable[[], None]:
-        works = [self._loop(s) if isinstance(s, Loop) else self._product(s) for s in steps]
+        works = [self._loop(s) if isinstance(s, LoopNest) else self._product(s) for s in steps]
         is_long = sum(work.size.work for work in works) >= LEAST_WORK_FOR_A_TEAM
         prepared, choice = cache(partial(self._prepare, steps, works)), ThreadChoice()
 
@@ -148,7 +150,7 @@ class Executor:
         size = Size(kernel.tasks, kernel.grain, kernel.work, self._lanes[loop], writes_state(loop))
         return Work(self._functions.kernels[kernel.body], addresses, size)
 
-    def _product(self, product: Product) -> Work:
+    def _product(self, product: Matmul) -> Work:
         left, split = product.left, 1 + product.row_dims
         tables: tuple[np.ndarray, ...] = ()
         if product.row_dims:

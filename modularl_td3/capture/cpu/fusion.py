@@ -4,7 +4,7 @@ import math
 from itertools import takewhile
 
 from modularl_td3.capture.cpu.layouts import common_shape, independent, reshaped
-from modularl_td3.capture.cpu.steps import Call, Loop, Step, buffers, operations
+from modularl_td3.capture.cpu.steps import LoopNest, Step, TorchCall, buffers, operations
 
 FARTHEST = 400  # steps that a loop may move past, which bounds the time of the search
 MOST_OPERATIONS = 400  # in one loop, which bounds the compiler's
@@ -19,7 +19,7 @@ class _Entry:
         self.writes = set(buffers(self.written_views))
         self.touches = self.writes.union(buffers(self.read_views))
         self.size = self.operations = 0  # a size of 0 never fuses
-        if isinstance(step, Loop) and step.elementwise:
+        if isinstance(step, LoopNest) and step.elementwise:
             self.size = math.prod(step.shape)
             self.operations = sum(1 + operations(value) for _, value in step.stores)
         self.streams = {
@@ -39,7 +39,7 @@ def fused(steps: list[Step]) -> list[Step]:
 
 def _draws_first(steps: list[Step]) -> list[Step]:
     """Random draws read nothing. At the start, in their order, they split no list of kernels."""
-    calls = (step for step in steps if isinstance(step, Call))
+    calls = (step for step in steps if isinstance(step, TorchCall))
     draws = dict.fromkeys(takewhile(lambda call: call.fills_new_buffer, calls))
     return [*draws, *(step for step in steps if step not in draws)]
 
@@ -66,7 +66,7 @@ def _move(entries: list[_Entry], *, forwards: bool) -> list[_Entry]:
 
 
 def _merge(first: _Entry, second: _Entry) -> _Entry | None:
-    assert isinstance(first.step, Loop) and isinstance(second.step, Loop)
+    assert isinstance(first.step, LoopNest) and isinstance(second.step, LoopNest)
     shape = common_shape(first.step.shape, second.step.shape)
     if shape is None or first.operations + second.operations > MOST_OPERATIONS:
         return None
@@ -76,4 +76,4 @@ def _merge(first: _Entry, second: _Entry) -> _Entry | None:
         accessed = other.reads() + other.writes() if targets else []
         if not all(independent(target, view) for target in targets for view in accessed):
             return None
-    return _Entry(Loop(shape, before.stores + after.stores))
+    return _Entry(LoopNest(shape, before.stores + after.stores))

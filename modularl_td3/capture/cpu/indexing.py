@@ -10,7 +10,15 @@ from modularl_td3.capture.cpu.builder import Builder
 from modularl_td3.capture.cpu.formulas import cast
 from modularl_td3.capture.cpu.layouts import broadcast
 from modularl_td3.capture.cpu.rules import Arguments, Rule
-from modularl_td3.capture.cpu.steps import Expression, Formula, Loop, Store, View, buffers, views
+from modularl_td3.capture.cpu.steps import (
+    Expression,
+    Formula,
+    LoopNest,
+    Store,
+    View,
+    buffers,
+    views,
+)
 
 Indices = dict[int, Tensor]  # by the dimension that they index
 
@@ -37,7 +45,7 @@ def _check(builder: Builder, index: Tensor, least: int, size: int) -> View:
     position = builder.operand(index, torch.int64, shape)
     outside = Formula(f"({{0}} < {least}) | ({{0}} >= {size})", torch.bool, (position,))
     fault = f"an index is out of bounds for a dimension with size {size}"
-    builder.steps.append(Loop(shape, [Store(broadcast(flag, shape), outside)], "max", fault))
+    builder.steps.append(LoopNest(shape, [Store(broadcast(flag, shape), outside)], "max", fault))
     return flag
 
 

@@ -8,13 +8,13 @@ from dataclasses import replace
 from modularl_td3.capture.cpu.layouts import independent, seen_through, simplified
 from modularl_td3.capture.cpu.steps import (
     Buffer,
-    Call,
     Expression,
     Formula,
-    Loop,
-    Product,
+    LoopNest,
+    Matmul,
     Step,
     Store,
+    TorchCall,
     View,
     buffers,
     operations,
@@ -29,7 +29,7 @@ def without_dead_steps(steps: list[Step]) -> list[Step]:
     needed: set[Buffer] = set()
     alive = []
     for step in reversed(steps):
-        has_effect = isinstance(step, Call) or (isinstance(step, Loop) and step.fault)
+        has_effect = isinstance(step, TorchCall) or (isinstance(step, LoopNest) and step.fault)
         if has_effect or any(b in needed or not b.temporary for b in buffers(step.writes())):
             alive.append(step)
             needed.update(buffers(step.reads()))
@@ -51,7 +51,7 @@ def inlined(steps: list[Step]) -> list[Step]:
     steps = without_dead_steps(steps)
     readers, writers = accesses(steps)
     for position, step in enumerate(steps):
-        if not isinstance(step, Loop):
+        if not isinstance(step, LoopNest):
             continue
         steps[position] = step = simplified(step)
         target, value = step.stores[0]
@@ -89,10 +89,10 @@ def _inline(store: Store, reader: Step, cheap: bool) -> Step | None:
             return None
         values[view] = substitute(store.value, change)
     repeated = sum(math.prod(view.shape) for view in values) > math.prod(store.target.shape)
-    if (repeated and not cheap) or isinstance(reader, Call):
+    if (repeated and not cheap) or isinstance(reader, TorchCall):
         return None
 
-    if isinstance(reader, Product):
+    if isinstance(reader, Matmul):
         source = store.value
         if isinstance(source, Formula) or source.buffer is None or source.shift is not None:
             return None

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from modularl_td3.capture.cpu.formulas import C_TYPES, REDUCTIONS, identity
-from modularl_td3.capture.cpu.steps import Buffer, Expression, Formula, Loop, View, buffers
+from modularl_td3.capture.cpu.steps import Buffer, Expression, Formula, LoopNest, View, buffers
 
 STRIP = 64  # elements: a whole number of vectors of any type
 LANES = 16  # floats in the widest vector
@@ -31,7 +31,7 @@ class Kernel:
     work: int  # roughly, in operations on one element
 
 
-def write_kernel(loop: Loop, read_elsewhere: Container[Buffer]) -> Kernel:
+def write_kernel(loop: LoopNest, read_elsewhere: Container[Buffer]) -> Kernel:
     """Stores to temporary buffers are left out unless another step reads them."""
     dims = range(len(loop.shape))
     vector = dims[-1] if dims else None
@@ -98,7 +98,9 @@ class _Body:
         return self._names[code, dtype]
 
 
-def _elementwise(loop: Loop, body: _Body, needed: Container[Buffer]) -> tuple[list[str], int, int]:
+def _elementwise(
+    loop: LoopNest, body: _Body, needed: Container[Buffer]
+) -> tuple[list[str], int, int]:
     shape, vector = loop.shape, body.vector
     # A scatter may hit an element twice along these, so they go in order, on one thread.
     ordered = [dim for dim, stride in enumerate(loop.stores[0].target.strides) if not stride]
@@ -126,7 +128,7 @@ def _elementwise(loop: Loop, body: _Body, needed: Container[Buffer]) -> tuple[li
     return _tasks(shape, rows, _nest(shape, ordered, body.outer + lines)), count, 1
 
 
-def _reduction(loop: Loop, body: _Body) -> tuple[list[str], int, int]:
+def _reduction(loop: LoopNest, body: _Body) -> tuple[list[str], int, int]:
     assert loop.reduction is not None
     shape, vector, ((target, value),) = loop.shape, body.vector, loop.stores
     dims = [dim for dim in range(len(shape)) if dim != vector]
@@ -176,7 +178,7 @@ def _reduction(loop: Loop, body: _Body) -> tuple[list[str], int, int]:
     return _tasks(strips, rows, lines), math.prod(strips[dim] for dim in rows), 1
 
 
-def _running_sum(loop: Loop, body: _Body) -> tuple[list[str], int, int]:
+def _running_sum(loop: LoopNest, body: _Body) -> tuple[list[str], int, int]:
     (totals, value), (target, _) = loop.stores
     body.vector = None
     rows = [dim for dim, stride in enumerate(totals.strides) if stride]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from itertools import accumulate, pairwise
 from operator import mul
 
-from modularl_td3.capture.cpu.steps import Loop, View
+from modularl_td3.capture.cpu.steps import LoopNest, View
 
 
 def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -43,7 +43,7 @@ def byte_range(view: View) -> range:
     return range(view.offset * view.dtype.itemsize, (_last(view) + 1) * view.dtype.itemsize)
 
 
-def simplified(loop: Loop) -> Loop:
+def simplified(loop: LoopNest) -> LoopNest:
     """The same loop in the order of memory, with as few dimensions as its views allow."""
     accessed = loop.writes() + loop.reads()
     leader = max(accessed, key=lambda view: view.distinct if view.buffer else 0)
@@ -75,7 +75,7 @@ def common_shape(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, 
     return tuple(inner // outer for outer, inner in pairwise(cuts))
 
 
-def reshaped(loop: Loop, shape: tuple[int, ...]) -> Loop:
+def reshaped(loop: LoopNest, shape: tuple[int, ...]) -> LoopNest:
     """Split the dimensions of a simplified loop."""
     if shape == loop.shape:
         return loop

@@ -14,8 +14,8 @@ from modularl_td3.capture.cpu.decompositions import decompositions, one_by_one
 from modularl_td3.capture.cpu.formulas import C_TYPES
 from modularl_td3.capture.cpu.indexing import INDEXING_RULES
 from modularl_td3.capture.cpu.rules import RULES, elementwise
-from modularl_td3.capture.cpu.steps import Call, Step, View, buffers
-from modularl_td3.capture.recorder import Recording
+from modularl_td3.capture.cpu.steps import Step, TorchCall, View, buffers
+from modularl_td3.capture.recorder import Recorder
 from modularl_td3.capture.trace import Trace, as_traced
 from modularl_td3.internals import pytorch
 
@@ -36,13 +36,13 @@ def lower(trace: Trace) -> Lowered:
         builder.adopt(tensor, outside=False)
     arguments = _exposed(builder, samples)
     state = [tensor.detach() for tensor in trace.state]
-    recording = Recording()
+    recorder = Recorder()
     try:
-        with as_traced(), pytorch.intercept(partial(_lower, builder, recording)):
+        with as_traced(), pytorch.intercept(partial(_lower, builder, recorder)):
             results = trace.graph.forward(*samples, *state)
     finally:
-        recording.spare_shared_streams()
-        recording.undo()
+        recorder.spare_shared_streams()
+        recorder.undo()
     _refuse_shared_memory(builder.steps)
     return Lowered(builder.steps, arguments, _exposed(builder, list(results)))
 
@@ -59,10 +59,10 @@ def map_leaves(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
 
 
 def _lower(
-    builder: Builder, recording: Recording, operation: Any, args: tuple, kwargs: dict[str, Any]
+    builder: Builder, recorder: Recorder, operation: Any, args: tuple, kwargs: dict[str, Any]
 ) -> Any:
     name = pytorch.name(operation)
-    inside = pytorch.intercept(partial(_lower, builder, recording))
+    inside = pytorch.intercept(partial(_lower, builder, recorder))
     if name.startswith("_foreach_"):
         with inside:
             result = one_by_one(name.removeprefix("_foreach_"), args, kwargs)
@@ -81,7 +81,7 @@ def _lower(
     changes_state = any(b.storage is not None for b in buffers(list(map(builder.view, changed))))
     has_effects = changes_state or torch.Tag.nondeterministic_seeded in operation.tags
     if has_effects:
-        result = recording.run(operation, args, kwargs, given)
+        result = recorder.run(operation, args, kwargs, given)
     else:
         result = operation(*args, **kwargs)
     outputs = pytorch.tensors(result)
@@ -107,7 +107,7 @@ def _lower(
     places = {n: builder.view(t) for n, t in enumerate(outputs) if any(t is u for u in new)}
     args, kwargs = map_leaves((args, kwargs), Tensor, builder.view)
     reads, writes = ([builder.view(tensor) for tensor in group] for group in (inputs, changed))
-    builder.steps.append(Call(operation, args, kwargs, reads, writes, places))
+    builder.steps.append(TorchCall(operation, args, kwargs, reads, writes, places))
     return result
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from modularl_td3.capture.cpu.builder import Builder
 from modularl_td3.capture.cpu.formulas import PREDICATES, constant, template_for
 from modularl_td3.capture.cpu.layouts import broadcast
-from modularl_td3.capture.cpu.steps import Call, Formula, Loop, Product, Store, View
+from modularl_td3.capture.cpu.steps import Formula, LoopNest, Matmul, Store, TorchCall, View
 
 Arguments = dict[str, Any]
 Rule = Callable[[Builder, Tensor, Arguments], Any]
@@ -96,7 +96,7 @@ def _cumsum(builder: Builder, result: Tensor, given: Arguments) -> None:
     totals = broadcast(builder.temporary(result.dtype, lines), shape)
     value = builder.operand(given["self"], result.dtype, shape)
     stores = [Store(totals, value), Store(builder.view(result), value)]
-    builder.steps.append(Loop(shape, stores, "sum"))
+    builder.steps.append(LoopNest(shape, stores, "sum"))
 
 
 def _multiply(builder: Builder, result: Tensor, given: Arguments) -> Any:
@@ -110,7 +110,7 @@ def _multiply(builder: Builder, result: Tensor, given: Arguments) -> Any:
         builder.reduce(builder.view(out), "sum", terms, shape, [3])
     elif result.dtype == torch.float32 and result.is_contiguous():
         views = [broadcast(builder.view(tensor), tuple(tensor.shape)) for tensor in stacks]
-        builder.steps.append(Product(views[0], views[1], views[2]))
+        builder.steps.append(Matmul(views[0], views[1], views[2]))
     else:
         return NotImplemented
 
@@ -118,7 +118,7 @@ def _multiply(builder: Builder, result: Tensor, given: Arguments) -> Any:
 def _multiply_windows(builder: Builder, result: Tensor, given: Arguments) -> None:
     out, left, right = map(builder.view, (result, given["left"], given["right"]))
     out, right = (broadcast(view, view.shape) for view in (out, right))
-    builder.steps.append(Product(out, left, right, row_dims=given["row_dims"]))
+    builder.steps.append(Matmul(out, left, right, row_dims=given["row_dims"]))
 
 
 def _draw(fill: Callable[..., Any], builder: Builder, result: Tensor, given: Arguments) -> Any:
@@ -129,7 +129,7 @@ def _draw(fill: Callable[..., Any], builder: Builder, result: Tensor, given: Arg
     target = builder.view(result)
     options = {"generator": given["generator"]} if given.get("generator") else {}
     builder.steps.append(
-        Call(fill, (target, *limits), options, [], [target], fills_new_buffer=True)
+        TorchCall(fill, (target, *limits), options, [], [target], fills_new_buffer=True)
     )
 
 

@@ -54,7 +54,7 @@ class Store(NamedTuple):
 
 
 @dataclass(eq=False)
-class Loop:
+class LoopNest:
     """Does its stores for each index of `shape`, which is also the shape of all its views.
 
     A reduction combines the values of its first store along which the target has no stride. If it
@@ -79,13 +79,13 @@ class Loop:
         size = math.prod(self.shape)
         return self.reduction is None and all(t.distinct == size for t, _ in self.stores)
 
-    def with_views(self, shape: tuple[int, ...], change: Callable[[View], View]) -> "Loop":
+    def with_views(self, shape: tuple[int, ...], change: Callable[[View], View]) -> "LoopNest":
         stores = [Store(substitute(t, change), substitute(v, change)) for t, v in self.stores]
         return replace(self, shape=shape, stores=stores)
 
 
 @dataclass(eq=False)
-class Product:
+class Matmul:
     """`out = left @ right + bias` on stacks of float32 matrices, and then perhaps a ReLU."""
 
     out: View
@@ -104,7 +104,7 @@ class Product:
 
 
 @dataclass(eq=False)
-class Call:
+class TorchCall:
     """An operation that is left to PyTorch. Its arguments hold views in place of tensors."""
 
     function: Callable[..., Any]
@@ -122,7 +122,7 @@ class Call:
         return [*self.changed, *self.results.values()]
 
 
-Step = Loop | Product | Call
+Step = LoopNest | Matmul | TorchCall
 
 
 def views(expression: Expression | None) -> Iterator[View]:

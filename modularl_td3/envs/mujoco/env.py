@@ -14,12 +14,13 @@ from torch import Tensor
 from modularl_td3 import checks, devices
 from modularl_td3.envs.base import Observation, Outcome, Snapshot
 from modularl_td3.envs.mujoco.names import Names, Part, varied_by
+from modularl_td3.envs.mujoco.physics import make_worlds
 from modularl_td3.envs.mujoco.reward_terms import RewardTerms
-from modularl_td3.envs.mujoco.worlds import STATE, Stepping, Worlds
+from modularl_td3.envs.mujoco.task_tensors import TaskTensors, noise_spreads, write_rows
+from modularl_td3.envs.mujoco.worlds import STATE, Stepping
 from modularl_td3.envs.random import Draws, EpisodeRandom
 from modularl_td3.envs.staged import StagedEnv
 from modularl_td3.errors import InputError, import_extra
-from modularl_td3.requirements import require_version
 from modularl_td3.suggestions import suggest
 
 PRIVILEGED = "privileged"
@@ -45,8 +46,8 @@ class MuJoCoEnv(StagedEnv):
         observation_noise: The standard deviation of the noise on the observation: a number, one
             for each feature, or a dict of those by entry.
         action_space: A `Box` for `apply_action`. By default, the actuators' ranges.
-        max_contacts, max_constraints: The room in each of Warp's worlds. By default it is twice
-            what random controls need. Running out of it is an error.
+        max_contacts, max_constraints: The most in each of Warp's worlds: by default twice
+            what random controls need. An overflow is an error.
         reads_bodies: False makes steps quicker, and leaves only the joints to read.
         lags: True leaves bodies, sites and sensors one substep behind the joints, as Gymnasium's
             tasks read them. That saves a forward pass.
@@ -96,7 +97,7 @@ class MuJoCoEnv(StagedEnv):
         count, device = checks.count("num_envs", num_envs, least=1), torch.device(device)
         if device.type not in ("cpu", "cuda"):
             raise InputError(f"MuJoCo cannot run on {device}. Use device='cpu' or 'cuda'.")
-        import_extra("mujoco", extra="mujoco", purpose=type(self).__name__)
+        import_extra("mujoco", extra="mujoco", purpose=(name := type(self).__name__))
         from modularl_td3.envs.mujoco.models import control_space
 
         model = self.load_model()
@@ -114,12 +115,20 @@ class MuJoCoEnv(StagedEnv):
         self._random = EpisodeRandom(count, self.device)
         self._elapsed = torch.zeros(count, 1, dtype=torch.int64, device=self.device)
         self._action = self.full_action_spec["action"].zero()
-        self._may_look = not devices.is_accelerator(device)  # reading a flag waits for no GPU
+        self._may_sync = physics == "mujoco" or not devices.is_accelerator(device)
+        self._rows = TaskTensors(name, count)
         self._renderer: Any = None
 
         keys = self.randomize(self._random.at_step(self._elapsed))
         self._varied = {key: varied_by(key, model, self._names) for key in keys}
-        self.data = self._worlds(physics, {one.field for v in self._varied.values() for one in v})
+        stepping = Stepping(
+            frame_skip=self.frame_skip,
+            derives=self.reads_bodies,
+            lags=self.lags,
+            parameters=sorted({one.field for v in self._varied.values() for one in v}),
+        )
+        limits = (self.max_contacts, self.max_constraints)
+        self.data = make_worlds(physics, model, count, stepping, limits, name, self.device)
         self._nominal = {k: t[:1].clone() for k, t in self.data.parameters.items()}
         used = [name for name in STATE if getattr(self.data, name).numel()]
         self._rest = {name: getattr(self.data, name)[:1].clone() for name in used}
@@ -223,19 +232,19 @@ class MuJoCoEnv(StagedEnv):
         self.data.step()
 
     def end_step(self) -> Outcome:
-        if self._may_look and self.data.faulty.any():
+        if self._may_sync and self.data.faulty.any():
             self.check_health()
         terms = self._terms()
         self.info_means.add_terms(torch.cat(terms, -1))
         reward, terminated = sum(terms[1:], terms[0].clone()), self._terminated()
-        if not self._may_look:
+        if not self._may_sync:
             # Until the next check, nothing can learn from a faulty world without showing it.
             reward = reward.masked_fill(self.data.faulty, torch.nan)
         truncated = self._elapsed.add_(1) >= (self.max_episode_steps or 2**62)
-        return Outcome(self._look(None), reward, terminated, truncated)
+        return Outcome(self._update_observation(None), reward, terminated, truncated)
 
     def restart(self, mask: Tensor) -> Observation:
-        if self._may_look and not mask.any():
+        if self._may_sync and not mask.any():
             return {key: value.clone() for key, value in self._observation.items()}
         return super().restart(mask)
 
@@ -249,19 +258,19 @@ class MuJoCoEnv(StagedEnv):
             elif (target := fresh.get(key)) is None:  # type: ignore[assignment]
                 own[key] = value
                 continue
-            target.copy_(self._fitted(f"initial_state's {key!r}", value, target.shape))
-        self._keep(self.state, own, mask)
+            target.copy_(self._rows.checked(f"initial_state's {key!r}", value, target.shape))
+        self._rows.keep(self.state, own, mask)
         for name, value in fresh.items():
-            _write(getattr(data, name), value, mask)
+            write_rows(getattr(data, name), value, mask)
         scaled = {k: t.expand_as(data.parameters[k]).clone() for k, t in self._nominal.items()}
         for key, factor in self.randomize(draws).items():
             for field, span in self._varied[key]:
                 part = scaled[field][:, span]
                 count = part.shape[1] if factor.numel() > self.num_envs else 1
-                factor = self._fitted(f"randomize's {key!r}", factor, (self.num_envs, count))
+                factor = self._rows.checked(f"randomize's {key!r}", factor, (self.num_envs, count))
                 part.mul_(factor[..., *[None] * (part.ndim - 2)])
         for field, value in scaled.items():
-            _write(data.parameters[field], value, mask)
+            write_rows(data.parameters[field], value, mask)
         data.placed.copy_(mask)
 
     def run_restart(self) -> None:
@@ -269,12 +278,12 @@ class MuJoCoEnv(StagedEnv):
 
     def end_restart(self, mask: Tensor) -> Observation:
         self._elapsed.masked_fill_(mask, 0)
-        return self._look(mask)
+        return self._update_observation(mask)
 
-    def _look(self, mask: Tensor | None) -> Observation:
+    def _update_observation(self, mask: Tensor | None) -> Observation:
         """Update the task's state and the observation: in the worlds of `mask`, or in all."""
         draws = self._random.at_step(self._elapsed)
-        self._keep(self.state, self.update_state(draws), mask)
+        self._rows.keep(self.state, self.update_state(draws), mask)
         seen = self.observe()
         entries = dict(seen) if isinstance(seen, Mapping) else {"observation": seen}
         for name, spread in self._noise.items():
@@ -282,7 +291,7 @@ class MuJoCoEnv(StagedEnv):
             entries[name] = entries[name] + spread * noise
         if (privileged := self.privileged()) is not None:
             entries[PRIVILEGED] = privileged
-        self._keep(self._observation, entries, mask, dtype=torch.float32)
+        self._rows.keep(self._observation, entries, mask, dtype=torch.float32)
         return {key: value.clone() for key, value in self._observation.items()}
 
     def _terms(self) -> list[Tensor]:
@@ -298,7 +307,7 @@ class MuJoCoEnv(StagedEnv):
             )
         shape = (self.num_envs, 1)
         return [
-            self._fitted(f"the reward {k!r}", terms[k], shape).float()
+            self._rows.checked(f"the reward {k!r}", terms[k], shape).float()
             for k in self.info_means.names
         ]
 
@@ -307,71 +316,9 @@ class MuJoCoEnv(StagedEnv):
             return torch.full_like(self._elapsed, flags, dtype=torch.bool)
         if flags.dtype != torch.bool:
             raise InputError(f"terminated returned {flags.dtype}. Return a comparison's result.")
-        return self._fitted("terminated", flags, self._elapsed.shape).clone()
-
-    def _keep(self, kept: dict, new: Mapping, mask: Tensor | None, dtype: Any = None) -> None:
-        """Write into fixed tensors, which the first call makes."""
-        copies = {}  # first, since one entry may be the next value of another
-        for name, value in new.items():
-            if not isinstance(value, Tensor) or value.shape[:1] != (self.num_envs,):
-                self._fitted(repr(name), value, (self.num_envs, 1))
-            copies[name] = value.to(
-                dtype or value.dtype, memory_format=torch.contiguous_format, copy=True
-            )
-        for name, value in copies.items():
-            if name in kept:
-                if not torch.can_cast(value.dtype, kept[name].dtype):
-                    raise InputError(
-                        f"In {type(self).__name__}, {name!r} began as {kept[name].dtype}, which "
-                        f"cannot hold a {value.dtype}. Start it in that type."
-                    )
-                _write(kept[name], self._fitted(repr(name), value, kept[name].shape), mask)
-            else:
-                kept[name] = value[:, None] if dtype and value.ndim == 1 else value
-
-    def _fitted(self, name: str, value: Any, shape: tuple[int, ...]) -> Tensor:
-        """Nothing is broadcast, as [worlds] against [worlds, 1] would mix the worlds up."""
-        if isinstance(value, Tensor) and tuple(shape) in (value.shape, (*value.shape, 1)):
-            return value.reshape(shape)
-        found = f"of shape {list(value.shape)}" if torch.is_tensor(value) else f"{value!r}"
-        raise InputError(
-            f"In {type(self).__name__}, {name} is {found}, but must be a tensor of shape "
-            f"{list(shape)}: one row for each world."
-        )
+        return self._rows.checked("terminated", flags, self._elapsed.shape).clone()
 
     # Setting up.
-
-    def _worlds(self, physics: str, parameters: set[str]) -> Worlds:
-        name, model, count = type(self).__name__, self.model, self.num_envs
-        stepping = Stepping(
-            frame_skip=self.frame_skip,
-            derives=self.reads_bodies,
-            lags=self.lags,
-            parameters=sorted(parameters),
-        )
-        if model.npluginstate or getattr(model, "nhistory", 0):
-            raise InputError(f"{name}'s model has delays or plugins with a state. Remove them.")
-        if physics == "mujoco" and self.device.type == "cpu":
-            from modularl_td3.envs.mujoco.plain_worlds import PlainWorlds
-
-            self._may_look = True
-            return PlainWorlds(model, count, stepping)
-        if physics != "warp":
-            raise InputError(f"physics is {physics!r}, but must be 'warp', or 'mujoco' on a CPU.")
-        import_extra("mujoco_warp", extra="warp", purpose=f"The batched {name}")
-        require_version("mujoco-warp")
-        from modularl_td3.envs.mujoco.models import room_for
-        from modularl_td3.envs.mujoco.warp_worlds import WarpWorlds
-
-        given = (self.max_contacts, self.max_constraints)
-        usual = (0, 0) if all(given) else room_for(model)
-        # Spare rows slow a CPU down. A GPU's runs are far longer, so they meet rarer poses.
-        contacts, rows = (
-            (a or b) * (1 + (self.device.type != "cpu")) for a, b in zip(given, usual, strict=True)
-        )
-        return WarpWorlds(
-            model, count, stepping, room=(contacts, rows), name=name, device=self.device
-        )
 
     def _try_out(self, noise: Any) -> None:
         """Run each of the task's methods, to learn the names and shapes of what they return."""
@@ -384,22 +331,7 @@ class MuJoCoEnv(StagedEnv):
         self.actor_keys = seen if len(seen) < len(first) else None
         for key in self.state:
             self._check_state_name(key)
-        shapes = {name: list(first[name].shape[1:]) for name in seen}
-        for name, spread in (
-            noise if isinstance(noise, Mapping) else dict.fromkeys(seen, noise)
-        ).items():
-            spread = torch.as_tensor(spread, dtype=torch.float32)
-            if (
-                name not in seen
-                or spread.shape not in ((), first[name].shape[1:])
-                or not (spread >= 0).all()
-            ):
-                raise InputError(
-                    f"observation_noise is {noise!r}, but must be 0 or more: one number, or one "
-                    f"for each feature, of the entries {shapes}."
-                )
-            if spread.any():
-                self._noise[name] = spread.to(self.device)
+        self._noise = noise_spreads(noise, {name: first[name] for name in seen})
 
     def _check_state_name(self, key: Any) -> None:
         """A start that was meant for the simulation must not pass for the task's own state."""
@@ -442,7 +374,7 @@ class MuJoCoEnv(StagedEnv):
                 )
         for name, tensor in state.items():
             tensor.copy_(snapshot[name])
-        self.data.forgive()
+        self.data.clear_faults()
         self.data.placed.fill_(True)
         self.data.refresh()
 
@@ -489,8 +421,3 @@ class MuJoCoEnv(StagedEnv):
             },
             **self._random.state_dict(prefix="random_"),
         }
-
-
-def _write(target: Tensor, value: Tensor, mask: Tensor | None) -> None:
-    rows = None if mask is None else mask.reshape(-1, *[1] * (target.ndim - 1))
-    target.copy_(value if rows is None else value.where(rows, target))

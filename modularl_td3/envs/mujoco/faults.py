@@ -18,7 +18,7 @@ EXPLODED = 1e6  # m, rad, m/s or rad/s; sound episodes stay within a few hundred
 # Causes before their consequences: an overflow can make a world diverge.
 REPORTS = {
     CONSTRAINTS: "ran out of constraint rows. Raise {task}.max_constraints and build the env again",
-    CONTACTS: "ran out of room for contacts. Raise {task}.max_contacts and build the env again",
+    CONTACTS: "had too many contacts. Raise {task}.max_contacts and build the env again",
     BAD_ACTION: "got a NaN or infinite action. Check the policy, or lower the learning rate",
     DIVERGED: f"diverged: the state is not finite or beyond {EXPLODED:.0e}. "
     "Lower the model's timestep, or use backend='gymnasium'",

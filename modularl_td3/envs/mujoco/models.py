@@ -1,4 +1,4 @@
-"""Loading an MJCF model, and what follows from it: the actions' bounds and the room it needs."""
+"""Loading an MJCF model, and what follows from it: the actions' bounds and Warp's buffer sizes."""
 
 import copy
 from pathlib import Path
@@ -47,7 +47,7 @@ def control_space(model: mujoco.MjModel) -> Box:
     return Box(low, high)
 
 
-def room_for(model: mujoco.MjModel) -> tuple[int, int]:
+def capacity_for(model: mujoco.MjModel) -> tuple[int, int]:
     """Return the contacts and the rows of constraints to allow: twice the most at random controls.
 
     What every pair of geoms could need would make each step many times slower.

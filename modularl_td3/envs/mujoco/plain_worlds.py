@@ -13,7 +13,7 @@ CAUSES = {
     "mjWARN_BADCTRL": "got a NaN or infinite action. Check the policy, or lower the learning rate",
     **dict.fromkeys(
         ("mjWARN_CONTACTFULL", "mjWARN_CNSTRFULL"),
-        "ran out of room for contacts. Raise the model's <size memory=...>",
+        "had too many contacts. Raise the model's <size memory=...>",
     ),
     **dict.fromkeys(
         ("mjWARN_BADQPOS", "mjWARN_BADQVEL", "mjWARN_BADQACC"),
@@ -89,7 +89,7 @@ class PlainWorlds(Worlds):
         if self._fault is not None:
             raise RunError(f"World {self._fault[0]} of {task} {self._fault[1]}.")
 
-    def forgive(self) -> None:
+    def clear_faults(self) -> None:
         self._fault = None
         self.faulty.zero_()
 

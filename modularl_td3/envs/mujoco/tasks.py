@@ -30,11 +30,8 @@ class GymnasiumTask(MuJoCoEnv):
         return model
 
     def initial_state(self, random: Draws) -> dict[str, Tensor]:
-        noise, positions, speeds = (
-            self.reset_noise,
-            self.data.qpos.shape[1],
-            self.data.qvel.shape[1],
-        )
+        noise = self.reset_noise
+        positions, speeds = self.data.qpos.shape[1], self.data.qvel.shape[1]
         qpos = self.default_qpos + random.uniform(-noise, noise, positions)
         if self.normal_velocity:
             return {"qpos": qpos, "qvel": noise * random.normal(speeds)}

@@ -36,7 +36,7 @@ def weigh_sliders(
 
 
 class WarpWorlds(Worlds):
-    """`room` is the most contacts, and the most rows of constraints, in a world."""
+    """`capacity` is the most contacts, and the most rows of constraints, in a world."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class WarpWorlds(Worlds):
         count: int,
         stepping: Stepping,
         *,
-        room: tuple[int, int],
+        capacity: tuple[int, int],
         name: str,
         device: torch.device,
     ) -> None:
@@ -67,7 +67,9 @@ class WarpWorlds(Worlds):
             if where.is_cpu:
                 # A CPU block has one thread. Told so, the solver runs in one launch: 8% faster.
                 self._model.block_dim.solve_megakernel = 1
-            self._data = data = mjw.make_data(model, nworld=count, nconmax=room[0], njmax=room[1])
+            self._data = data = mjw.make_data(
+                model, nworld=count, nconmax=capacity[0], njmax=capacity[1]
+            )
             self._faulty, self._kept = wp.zeros(count, dtype=bool), wp.clone(data.qacc_warmstart)
             sliding = np.flatnonzero(model.body_simple[model.dof_bodyid] == 2)
             self._sliding = wp.array(sliding, dtype=int)
@@ -93,7 +95,7 @@ class WarpWorlds(Worlds):
     def check(self, task: str) -> None:
         raise_on_faults(self._faults, task)
 
-    def forgive(self) -> None:
+    def clear_faults(self) -> None:
         self._faults.zero_()
 
     def _record_step(self) -> None:

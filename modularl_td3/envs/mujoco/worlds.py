@@ -51,10 +51,10 @@ class Worlds(ABC):
 
     @abstractmethod
     def check(self, task: str) -> None:
-        """Raise `RunError` if a world has overflowed or diverged since `forgive`."""
+        """Raise `RunError` if a world has overflowed or diverged since `clear_faults`."""
 
     @abstractmethod
-    def forgive(self) -> None: ...
+    def clear_faults(self) -> None: ...
 
     def __getattr__(self, name: str) -> Any:
         if name in DERIVED:

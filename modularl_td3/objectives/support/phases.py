@@ -29,17 +29,17 @@ def td3_phases(loss: Any, usual_forward: Any) -> list[Phase]:
 
 
 def _critic_objective(loss: Any, by_forward: bool, batch: TensorDictBase) -> Result:
-    value, about = _all_but("loss_actor", loss, batch) if by_forward else loss.value_loss(batch)
-    if (errors := about.get("td_error")) is not None:  # which a subclass may have changed
+    value, metadata = _all_but("loss_actor", loss, batch) if by_forward else loss.value_loss(batch)
+    if (errors := metadata.get("td_error")) is not None:  # which a subclass may have changed
         batch.set(loss.tensor_keys.priority, errors.amax(0) if loss.td_error_per_critic else errors)
     means = {"q_value": "pred_value", "target_value": "target_value"}
-    shown = {name: about[key].mean() for name, key in means.items() if key in about}
-    return value, about | {"loss_qvalue": value} | shown
+    shown = {name: metadata[key].mean() for name, key in means.items() if key in metadata}
+    return value, metadata | {"loss_qvalue": value} | shown
 
 
 def _actor_objective(loss: Any, by_forward: bool, batch: TensorDictBase) -> Result:
-    value, about = _all_but("loss_qvalue", loss, batch) if by_forward else loss.actor_loss(batch)
-    return value, about | {"loss_actor": value}
+    value, metadata = _all_but("loss_qvalue", loss, batch) if by_forward else loss.actor_loss(batch)
+    return value, metadata | {"loss_actor": value}
 
 
 def _all_but(name: str, loss: Any, batch: TensorDictBase) -> Result:

@@ -7,7 +7,7 @@ import torch
 
 from modularl_td3.capture import Captured
 from modularl_td3.capture.cpu.lowering import lower
-from modularl_td3.capture.cpu.steps import Call
+from modularl_td3.capture.cpu.steps import TorchCall
 from modularl_td3.capture.trace import as_graph
 from modularl_td3.capture.tracer import Tracer
 
@@ -47,10 +47,10 @@ def assert_agrees(step, make_state, *, calls=2, rtol=2e-5, atol=2e-5):
 def trace(step, arguments):
     tracer = Tracer(arguments)
     tracer.run(step)
-    tracer.recording.undo()
+    tracer.recorder.undo()
     return as_graph(tracer, {})
 
 
 def left_to_pytorch(step, state):
     steps = lower(trace(lambda: list(step(*state).values()), [])).steps
-    return {str(step.function) for step in steps if isinstance(step, Call)}
+    return {str(step.function) for step in steps if isinstance(step, TorchCall)}

@@ -1,4 +1,4 @@
-"""A `Phase` at work: its optimiser, and its captured step."""
+"""Runs a `Phase`: its objective, its optimiser and what follows, as one captured step."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -13,7 +13,7 @@ from modularl_td3.capture import Captured
 from modularl_td3.columns import Columns, Key
 from modularl_td3.errors import InputError
 from modularl_td3.learners.adam import Adam
-from modularl_td3.learners.descent import Descent
+from modularl_td3.learners.optimizer import PhaseOptimizer
 from modularl_td3.learners.user_optimizer import UserOptimizer
 from modularl_td3.objectives.phase import LearningRate, Outcome, Phase
 from modularl_td3.objectives.soft_update import SoftUpdate
@@ -22,18 +22,18 @@ from modularl_td3.objectives.support.recurrence import unrolling
 from modularl_td3.objectives.support.sharing import one_call
 from modularl_td3.replay.layout import Layout
 
-PRIORITY = "priority"  # among a step's results, whose other key is a `Report`
+PRIORITY = "priority"  # among a step's results, whose other key is a `StepSummary`
 FOR_ADAM = ("weights", "lr", "betas", "eps", "weight_decay", "decoupled_weight_decay")
 
 
-class Report(NamedTuple):
+class StepSummary(NamedTuple):
     """Names the metrics, which are one vector: each result costs as much as a small kernel."""
 
     metrics: tuple[str, ...]
     weights: tuple[int, ...]  # the ids of those that the step moved
 
 
-class Stage:
+class PhaseRunner:
     def __init__(
         self,
         phase: Phase,
@@ -46,19 +46,19 @@ class Stage:
     ) -> None:
         self.phase, self._loss, self._autocast = phase, loss, autocast
         self.every = checks.count("every", phase.every, least=1)
-        self.descent = _descent(phase, lr)
+        self.optimizer = _make_optimizer(phase, lr)
         self._targets = targets if phase.moves_targets else None
         name = f"{phase.name} update"
         if phase.optimizer is not None:
             name += f" with {type(phase.optimizer).__name__}"
         self.step = Captured(self._train, name=name, enabled=compile)
-        self.reached: tuple[int, ...] | None = None  # as in its last `Report`
+        self.reached: tuple[int, ...] | None = None  # as in its last `StepSummary`
 
     def run(self, columns: Columns, layout: Layout, count: int) -> dict[Any, Tensor]:
         """Take the step of the update that follows `count` others."""
-        if self.descent is None:
+        if self.optimizer is None:
             return self.step(columns, layout)
-        with self.descent.stepping(count, traced=self.step.enabled):
+        with self.optimizer.stepping(count, traced=self.step.enabled):
             results = self.step(columns, layout)
         self.reached = next(iter(results)).weights
         return results
@@ -69,7 +69,7 @@ class Stage:
         if self.phase.objective is not None:
             batch = layout.build(columns, device=next(iter(columns.values())).device)
             with one_call():
-                results = self._descend(self.phase.objective, batch)
+                results = self._minimize(self.phase.objective, batch)
         with torch.no_grad():
             if self._targets is not None:
                 self._targets.step()
@@ -77,16 +77,16 @@ class Stage:
                 self.phase.after()
         return results
 
-    def _descend(self, objective: Callable, batch: TensorDictBase) -> dict[Key, Tensor]:
-        assert self.descent is not None
+    def _minimize(self, objective: Callable, batch: TensorDictBase) -> dict[Key, Tensor]:
+        assert self.optimizer is not None
         key = loss_key(self._loss, "priority", "td_error")
         stored = batch.get(key, None)
         with unrolling(layers_of(self._loss)), self._precision(batch.device):
-            loss, about = _loss_and_metrics(objective(batch), self.phase.name)
-        scalars = _scalars(about, loss)
+            loss, metadata = _loss_and_metrics(objective(batch), self.phase.name)
+        scalars = _scalars(metadata, loss)
         values = torch.stack(list(scalars.values()))  # now, as one may be a weight
-        moved = tuple(map(id, self.descent.minimize(loss)))
-        results: dict[Any, Tensor] = {Report(tuple(scalars), moved): values}
+        moved = tuple(map(id, self.optimizer.minimize(loss)))
+        results: dict[Any, Tensor] = {StepSummary(tuple(scalars), moved): values}
         if (priority := batch.get(key, None)) is not stored:
             results[PRIORITY] = priority.detach()
         return results
@@ -102,7 +102,7 @@ def loss_key(loss: nn.Module, name: str, default: Key) -> Key:
     return unravel_key(getattr(getattr(loss, "tensor_keys", None), name, default))
 
 
-def _descent(phase: Phase, lr: LearningRate | None) -> Descent | None:
+def _make_optimizer(phase: Phase, lr: LearningRate | None) -> PhaseOptimizer | None:
     def refuse(names: tuple[str, ...], reason: str) -> None:
         values = {name: getattr(phase, name) for name in names}
         if given := [
@@ -122,9 +122,9 @@ def _descent(phase: Phase, lr: LearningRate | None) -> Descent | None:
     return Adam(phase, next(rate for rate in (phase.lr, lr, defaults.LR) if rate is not None))
 
 
-def _scalars(about: dict[str, Any], loss: Tensor) -> dict[str, Tensor]:
+def _scalars(metadata: dict[str, Any], loss: Tensor) -> dict[str, Tensor]:
     dtype, scalars = torch.promote_types(loss.dtype, torch.float32), {}
-    for name, value in about.items():
+    for name, value in metadata.items():
         if isinstance(value, int | float):
             value = loss.new_full((), value, dtype=dtype)
         if isinstance(value, Tensor) and (not value.ndim or value is loss):
@@ -134,17 +134,17 @@ def _scalars(about: dict[str, Any], loss: Tensor) -> dict[str, Tensor]:
 
 def _loss_and_metrics(outcome: Outcome, name: str) -> tuple[Tensor, dict[str, Any]]:
     if isinstance(outcome, Mapping):
-        about = dict(outcome.items())
-        terms = {key: term for key, term in about.items() if key.startswith("loss")}
+        metadata = dict(outcome.items())
+        terms = {key: term for key, term in metadata.items() if key.startswith("loss")}
         if not terms:
             raise InputError(
-                f"The phase {name!r} gave {list(about)}. Name what it should minimise 'loss…'."
+                f"The phase {name!r} gave {list(metadata)}. Name what it should minimise 'loss…'."
             )
     else:
         loss, metrics = outcome if isinstance(outcome, tuple) else (outcome, {})
-        about, terms = dict(metrics.items()), {f"loss_{name}": loss}
-        if not any(value is loss for value in about.values()):
-            about = terms | about
+        metadata, terms = dict(metrics.items()), {f"loss_{name}": loss}
+        if not any(value is loss for value in metadata.values()):
+            metadata = terms | metadata
     for key, term in terms.items():
         if not isinstance(term, Tensor) or term.numel() != 1:
             found = f"has shape {list(term.shape)}" if torch.is_tensor(term) else f"is {term!r}"
@@ -152,4 +152,4 @@ def _loss_and_metrics(outcome: Outcome, name: str) -> tuple[Tensor, dict[str, An
                 f"{key} {found}, but a learner needs a scalar tensor. Use reduction='mean'."
             )
     first, *others = terms.values()
-    return sum(others, first), about
+    return sum(others, first), metadata

@@ -1,4 +1,4 @@
-"""One step of descent on a loss, whichever optimiser takes it."""
+"""What a phase's optimiser does, whether it is the built-in Adam or the user's."""
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
@@ -14,7 +14,7 @@ from modularl_td3.objectives.support.gradients import frozen_rows, gradients
 Gradients = dict[int, Tensor]  # by the weight's position
 
 
-class Descent(nn.Module, ABC):
+class PhaseOptimizer(nn.Module, ABC):
     """Numbers live in tensors, so that no graph bakes them in. Turning one on captures anew."""
 
     rate: Tensor
