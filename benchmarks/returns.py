@@ -28,6 +28,7 @@ LEFT_OUT = {
 }
 CROSS = {"recipe": "td3-cross", "steps": 100_000, "eval_every": 10_000}
 MODERN = CROSS | {"recipe": "td3-modern"}
+ABLATION = CROSS | {"env": FOUR, "seeds": [0], "eval_every": 100_000}
 STUDIES: dict[str, dict[str, Any]] = {
     "cross": CROSS | {"env": FOUR, "seeds": range(5)},
     "modern": MODERN | {"env": FOUR},
@@ -36,7 +37,7 @@ STUDIES: dict[str, dict[str, Any]] = {
     "others": CROSS | {"env": [*OTHERS, "Humanoid-v5"], "seeds": [0]},
     "long": CROSS | {"env": FOUR, "seeds": [0], "steps": 400_000},
     "td7": {"recipe": "td7", "env": "HalfCheetah-v5", "steps": 50_000, "eval_every": 25_000},
-    **{f"without-{k}": CROSS | {"env": FOUR, "seeds": [0], k: v} for k, v in LEFT_OUT.items()},
+    **{f"without-{name}": ABLATION | {name: value} for name, value in LEFT_OUT.items()},
 }
 
 

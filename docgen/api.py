@@ -102,7 +102,8 @@ def _attribute_head(attribute: Any) -> str:
 
 def _value(default: Any) -> Any:
     """Spell out a default that the source takes from a constant or from a setting."""
-    if isinstance(default, griffe.ExprCall) and default.canonical_name == "setting":
+    wrappers = ("setting", "Usual")
+    if isinstance(default, griffe.ExprCall) and default.canonical_name.startswith(wrappers):
         return _value(default.arguments[0])
     if isinstance(default, griffe.ExprName | griffe.ExprAttribute):
         with suppress(KeyError):  # it is another package's

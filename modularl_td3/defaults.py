@@ -3,15 +3,28 @@
 from dataclasses import dataclass
 
 
-class Usual(int):
-    """A count that is only a default, and so gives way to one that is declared or given."""
+class Usual:
+    """Marks a value as only a default, which gives way to one that is declared or given."""
+
+
+class UsualInt(Usual, int): ...
+
+
+class UsualFloat(Usual, float): ...
+
+
+class UsualTuple(Usual, tuple): ...
+
+
+class UsualName(Usual, str): ...
 
 
 LR = 3e-4
 BETAS = (0.9, 0.999)
 EPSILON = 1e-8
 TAU = 0.005
-POLICY_DELAY = Usual(2)
+POLICY_DELAY: int = UsualInt(2)
+OFF = UsualFloat(0)
 BATCH_SIZE = 256
 
 

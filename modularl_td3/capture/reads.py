@@ -158,9 +158,8 @@ class Reads:
         return self._attributes(params, MODULE_STATE)  # which mirror its entries
 
     def _layer(self, layer: nn.Module, names: frozenset[str]) -> Parts:
-        if (
-            id(layer) not in self._first_attributes
-        ):  # note all layers before a pass swaps weights in
+        # All layers are noted before a pass swaps other weights in.
+        if id(layer) not in self._first_attributes:
             for part in (parts := self._attributes(layer, MODULE_STATE)):
                 self.follow(part, frozenset())
             self._parts[id(layer)].update(map(id, parts))

@@ -40,7 +40,7 @@ def resolve(*layers: Mapping[str, Any], resuming: bool = False) -> Recipe:
         adopted = kind.warm_preset | brought.adopted_settings(ChainMap(*reversed(given)))
         adopted = {key: value for key, value in adopted.items() if key in settings_of(kind)}
 
-    values = defaults = defaults_of(kind)
+    values = defaults_of(kind)
     origins: dict[str, int] = {}  # 0 for the preset, and from 1 for the user's layers
     for rank, layer in enumerate([_checked(preset | adopted, name, kind), *given]):
         # Or a rate for one side, from further down, would outlast a new rate for both.
@@ -48,8 +48,8 @@ def resolve(*layers: Mapping[str, Any], resuming: bool = False) -> Recipe:
         values = values | {key: _laid_over(values[key], value) for key, value in layer.items()}
         origins |= dict.fromkeys(layer, rank)
     if resuming:  # its file spells out the defaults too
-        usual = {key: one for key, one in defaults.items() if isinstance(one, Usual)}
-        values |= {key: one for key, one in usual.items() if one == values[key]}
+        inherited = (item for base in kind.mro() for item in vars(base).items())
+        values |= {k: one for k, one in inherited if isinstance(one, Usual) and one == values[k]}
     values["recipe"] = name
     recipe = _with_envs(_with_a_source_of_data(kind(**values), origins), origins)
     refuse_unused(recipe, unused := unused_settings(recipe), origins)

@@ -61,7 +61,7 @@ class Layers(nn.Module):
         activation: Callable = F.elu,
     ) -> None:
         super().__init__()
-        for option in "dense", "layer_norm", "recurrent":
+        for option in "dense", "layer_norm", "batch_norm", "balance_action", "recurrent":
             if getattr(architecture, option):
                 raise td3.InputError(f"TD7's networks have no {option}. Leave it out.")
         sizes, self.activation = architecture.hidden_sizes, activation

@@ -8,12 +8,12 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torch.optim import Optimizer
 
-from modularl_td3.defaults import Usual
+from modularl_td3.defaults import UsualInt
 
 LearningRate = float | Callable[[int], float]
 Outcome = Tensor | tuple[Tensor, Mapping[str, Any]] | Mapping[str, Any]
 
-EVERY_UPDATE = Usual(1)
+EVERY_UPDATE = UsualInt(1)
 
 
 @dataclass(frozen=True)

@@ -15,14 +15,6 @@ if TYPE_CHECKING:
     from torch import nn
     from torchrl.data import TensorSpec
 
-LEFT_OPEN = {
-    "lr": defaults.LR,
-    "betas": defaults.BETAS,
-    "eps": defaults.EPSILON,
-    **dict.fromkeys(["actor_max_grad_norm", "critic_max_grad_norm"], 0),
-    **dict.fromkeys(["actor_weight_decay", "critic_weight_decay", "decoupled_weight_decay"], 0),
-}
-
 
 class ActorCriticRecipe(td3.OffPolicyRecipe, section="Actor and critics"):
     """A recipe with a deterministic actor and its critics, in a `TD3Loss` and a `TD3Learner`.
@@ -47,15 +39,17 @@ class ActorCriticRecipe(td3.OffPolicyRecipe, section="Actor and critics"):
         most=2**16,
     )
     actor_max_grad_norm: float = td3.setting(
-        0.0, "clip the actor's gradient to this norm; 0 for no clipping"
+        defaults.OFF, "clip the actor's gradient to this norm; 0 for no clipping"
     )
     critic_max_grad_norm: float = td3.setting(
-        0.0, "clip the critics' gradient to this norm; 0 for no clipping"
+        defaults.OFF, "clip the critics' gradient to this norm; 0 for no clipping"
     )
-    actor_weight_decay: float = td3.setting(0.0, "weight decay of the actor; 0 for none")
-    critic_weight_decay: float = td3.setting(0.0, "weight decay of the critics; 0 for none")
+    actor_weight_decay: float = td3.setting(defaults.OFF, "weight decay of the actor; 0 for none")
+    critic_weight_decay: float = td3.setting(
+        defaults.OFF, "weight decay of the critics; 0 for none"
+    )
     optimizer: str = td3.setting(
-        "adam",
+        defaults.UsualName("adam"),
         "the optimiser: Adam adds the weight decay to the gradient, and AdamW applies it to the "
         "weights",
         choices=("adam", "adamw"),
@@ -131,15 +125,22 @@ class ActorCriticRecipe(td3.OffPolicyRecipe, section="Actor and critics"):
     def make_learner(
         self, actor: TensorDictModule, architecture: td3.Architecture, action_spec: TensorSpec
     ) -> td3.TD3Learner:
-        critics, arguments = self.make_critics(architecture), self.loss_arguments()
+        loss = self.make_loss(actor, architecture, action_spec=action_spec)
+        return td3.TD3Learner(loss, phases=self.phases(loss), **self.learner_arguments())
+
+    def make_loss(
+        self, actor: TensorDictModule, architecture: td3.Architecture, **parts: Any
+    ) -> td3.TD3Loss:
+        """Build the critics and the loss, which gets `parts` beside its `loss_arguments`."""
+        critics, arguments = self.make_critics(architecture), self.loss_arguments() | parts
         if td3.share_encoders(actor, *critics):
             arguments["shared_learns_from"] = "critics"
-        loss = self.loss(actor, critics, action_spec=action_spec, **arguments)
+        loss = self.loss(actor, critics, **arguments)
         if not isinstance(loss, td3.TD3Loss):
             raise td3.InputError(
                 f"loss is a {type(loss)}. Give a subclass of this package's TD3Loss."
             )
-        return td3.TD3Learner(loss, phases=self.phases(loss), **self.learner_arguments())
+        return loss
 
     def phases(self, loss: td3.TD3Loss) -> list[td3.Phase]:
         """Return the phases that the learner runs. By default they are those of the loss."""
@@ -170,8 +171,9 @@ class ActorCriticRecipe(td3.OffPolicyRecipe, section="Actor and critics"):
         if self.bf16 and not self.device.startswith("cuda"):
             raise td3.InputError(f"bf16 is for CUDA, but device is '{self.device}'. Leave it out.")
         rates = {"actor_lr": self.actor_lr, "critic_lr": self.critic_lr}
-        arguments = {
-            "lr": self.learning_rate(),
+        lr, is_usual = self.learning_rate(), isinstance(self.optimizer, defaults.Usual)
+        return {
+            "lr": None if lr == defaults.LR else lr,  # a phase may have an optimiser of its own
             **{name: self.learning_rate(rate) for name, rate in rates.items() if rate is not None},
             "betas": self.adam_betas,
             "eps": self.adam_eps,
@@ -182,12 +184,10 @@ class ActorCriticRecipe(td3.OffPolicyRecipe, section="Actor and critics"):
             "critic_max_grad_norm": self.critic_max_grad_norm,
             "actor_weight_decay": self.actor_weight_decay,
             "critic_weight_decay": self.critic_weight_decay,
-            "decoupled_weight_decay": self.optimizer == "adamw",
+            "decoupled_weight_decay": None if is_usual else self.optimizer == "adamw",
             "autocast": torch.bfloat16 if self.bf16 else None,
             "compile": self.compile,
         }
-        # What a loss declares for a phase holds where a setting is at its default.
-        return {k: v for k, v in arguments.items() if k not in LEFT_OPEN or v != LEFT_OPEN[k]}
 
     def make_exploration(self, action_spec: TensorSpec) -> nn.Module:
         sigma = self.exploration_noise

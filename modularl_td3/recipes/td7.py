@@ -9,7 +9,6 @@ import modularl_td3 as td3
 
 if TYPE_CHECKING:
     from tensordict.nn import TensorDictModule
-    from torchrl.data import TensorSpec
 
 PENDULUM: dict[str, Any] = td3.TD3Recipe.preset_for("Pendulum-v1", "cpu")
 LONGEST_WAIT = 50_000  # steps without an update, beyond which episodes probably never end
@@ -67,16 +66,11 @@ class TD7Recipe(td3.TD3Recipe, section="TD7"):
         copies = {"tau": td3.Unused(1.0, "recipe", "one without td7's target_every")}
         return super().unused() | own | copies
 
-    def make_learner(
-        self, actor: TensorDictModule, architecture: td3.Architecture, action_spec: TensorSpec
-    ) -> td3.TD3Learner:
+    def make_loss(
+        self, actor: TensorDictModule, architecture: td3.Architecture, **parts: Any
+    ) -> td3.TD3Loss:
         encoder = self.pair_encoder(architecture).to(self.device)
-        arguments = self.loss_arguments() | {"pair_encoder": encoder, "action_spec": action_spec}
-        critics = self.make_critics(architecture)
-        if td3.share_encoders(actor, *critics):
-            arguments["shared_learns_from"] = "critics"
-        loss = self.loss(actor, critics, **arguments)
-        return td3.TD3Learner(loss, **self.learner_arguments())
+        return super().make_loss(actor, architecture, pair_encoder=encoder, **parts)
 
     def make_critic(self, architecture: td3.Architecture, **options: Any) -> TensorDictModule:
         return super().make_critic(architecture, embedding_size=self.hidden_sizes[0], **options)

@@ -130,10 +130,10 @@ def _draw_profiles(panel: Axes, methods: Sequence[Method], look: dict[str, Any])
     for method in methods:
         thresholds = np.unique(np.concatenate([ends, *method.scores]))  # where the share drops
         line_style, color = look[method.label]
-        shares, band = performance_profile(method.scores, thresholds)
+        shares, (low, high) = performance_profile(method.scores, thresholds)
         label = textwrap.fill(printable(method.label), 70)
         panel.step(thresholds, shares, where="post", color=color, linestyle=line_style, label=label)
-        panel.fill_between(thresholds, *band, step="post", color=color, alpha=0.2, linewidth=0)
+        panel.fill_between(thresholds, low, high, step="post", color=color, alpha=0.2, linewidth=0)
     panel.set(title="Performance profile", xlabel="normalised score", ylabel="share of runs above")
     panel.xaxis.set(major_locator=MaxNLocator(6), major_formatter=ScalarFormatter())
     _legend(panel, loc="upper left", bbox_to_anchor=(0, -0.16))

@@ -22,9 +22,13 @@ class OptimizerSettings:
         needs=("lr_decay_updates",),
     )
     adam_betas: tuple[float, float] = setting(
-        defaults.BETAS, "decay rates of Adam's first and second moments", below=1
+        defaults.UsualTuple(defaults.BETAS),
+        "decay rates of Adam's first and second moments",
+        below=1,
     )
-    adam_eps: float = setting(defaults.EPSILON, "epsilon in Adam's denominator", positive=True)
+    adam_eps: float = setting(
+        defaults.UsualFloat(defaults.EPSILON), "epsilon in Adam's denominator", positive=True
+    )
     batch_size: int = setting(
         defaults.BATCH_SIZE, "transitions in each update", positive=True, most=2**22
     )

@@ -11,6 +11,7 @@ from tensordict.nn import TensorDictModule
 from torch import nn
 
 import modularl_td3 as td3
+from modularl_td3.recipes.catalog import RECIPES
 from modularl_td3.storage.settings_file import read_settings
 from tests.recipes import own
 from tests.recipes.runs import TINY, TINY_REPLAY, Walk, assert_same_run
@@ -218,3 +219,49 @@ def test_a_delay_that_a_loss_declares_holds_unless_another_is_given(train):
     assert td3.resume(run.path, steps=60).learner.policy_delay == 3
     with pytest.raises(td3.InputError, match=r"declares every=3 .* is given 2"):
         train(loss=EveryThird, policy_delay=2, out="given")
+
+
+class Declaring(td3.TD3Loss):
+    def phases(self):
+        critic, actor = super().phases()
+        adam = {"betas": (0.5, 0.9), "eps": 0.01, "decoupled_weight_decay": True}
+        return [replace(critic, weight_decay=0.25, max_grad_norm=3, **adam), actor]
+
+
+def test_the_options_that_a_loss_declares_hold_in_a_run_and_in_its_resume(train):
+    resumed = td3.resume(train(loss=Declaring).path, steps=60)
+    critic, actor = resumed.learner.phases
+    assert (critic.weight_decay, critic.max_grad_norm, critic.eps) == (0.25, 3, 0.01)
+    assert not (actor.weight_decay or actor.max_grad_norm or actor.decoupled_weight_decay)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"critic_weight_decay": 0},
+        {"critic_max_grad_norm": 0},
+        {"optimizer": "adam"},
+        {"adam_eps": 1e-8},
+        {"adam_betas": (0.9, 0.999)},
+    ],
+)
+def test_a_given_setting_never_loses_silently_to_the_loss_though_it_equals_the_default(
+    train, given
+):
+    with pytest.raises(td3.InputError, match="Set it in one place"):
+        train(loss=Declaring, **given)
+
+
+def test_td7_runs_the_phases_of_a_subclass(train):
+    class Slower(RECIPES["td7"]):
+        def phases(self, loss):
+            critic, actor, targets = super().phases(loss)
+            return [critic, replace(actor, every=5), targets]
+
+    assert train(recipe=Slower).learner.policy_delay == 5
+
+
+@pytest.mark.parametrize("option", ["batch_norm", "balance_action"])
+def test_td7_refuses_what_its_networks_lack(train, option):
+    with pytest.raises(td3.InputError, match=f"TD7's networks have no {option}"):
+        train(recipe="td7", normalize=True, **{option: True})
