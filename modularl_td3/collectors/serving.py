@@ -72,10 +72,9 @@ class Worker(BaseCollector):
 
     def build(self, setup: WorkerSetup, seed: int) -> dict[str, Any]:
         if setup.spec is not None:
+            # This imports the env's module, which must not come later.
             with suppress(InputError):
-                registry.find(
-                    str(setup.env_source)
-                )  # imports its module, which must not come later
+                registry.find(str(setup.env_source))
             gym.registry[setup.spec.id] = setup.spec
         seed_everything(seed)
         env = make_env(setup.env_source, num_envs=setup.num_envs, backend=setup.backend, seed=seed)
