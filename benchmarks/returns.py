@@ -10,22 +10,12 @@ import tyro
 
 import modularl_td3 as td3
 from benchmarks import RESULTS
+from benchmarks.ablation import LEFT_OUT
 from benchmarks.tasks import SCORE_OF_ONE, TASKS
 
 SCORED = {TASKS[name]: one for name, one in SCORE_OF_ONE.items()}
 FOUR, OTHERS = [*SCORED], [TASKS[name] for name in ("LunarLander", "finger-spin", "motor-current")]
 STEADY = 0.8  # of a run's best evaluation
-LEFT_OUT = {
-    "joined_pass": False,
-    "unit_norm": False,
-    "balance_action": False,
-    "exploration": "gaussian",
-    "pessimism": 1,
-    "saturation_penalty": 0,
-    "n_steps": 1,
-    "average_updates": 0,
-    "lr_decay_updates": 0,
-}
 CROSS = {"recipe": "td3-cross", "steps": 100_000, "eval_every": 10_000}
 MODERN = CROSS | {"recipe": "td3-modern"}
 ABLATION = CROSS | {"env": FOUR, "seeds": [0], "eval_every": 100_000}
@@ -37,7 +27,7 @@ STUDIES: dict[str, dict[str, Any]] = {
     "others": CROSS | {"env": [*OTHERS, "Humanoid-v5"], "seeds": [0]},
     "long": CROSS | {"env": FOUR, "seeds": [0], "steps": 400_000},
     "td7": {"recipe": "td7", "env": "HalfCheetah-v5", "steps": 50_000, "eval_every": 25_000},
-    **{f"without-{name}": ABLATION | {name: value} for name, value in LEFT_OUT.items()},
+    **{f"without-{name}": ABLATION | changes for name, changes in LEFT_OUT.items()},
 }
 
 

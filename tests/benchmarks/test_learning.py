@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from torch.utils.flop_counter import FlopCounterMode
 
+from benchmarks.ablation import LEFT_OUT
 from benchmarks.tasks import SCORE_OF_ONE, score
 from benchmarks.wall_time import entrant, results
 from modularl_td3 import train
@@ -28,6 +29,18 @@ def test_the_arithmetic_of_a_step_on_half_cheetah(tmp_path):
     measured = [gigaflop(recipe) for recipe in ("td3", "td3-modern", "td7")]
     assert measured == pytest.approx([0.42, 0.06, 2.6], rel=0.1)
     assert gigaflop("td3-cross") == pytest.approx(0.22, rel=0.1)
+
+
+def test_each_ablation_learns_another_policy(tmp_path):
+    def actions(name, changes):
+        settings = {"recipe": "td3-cross", "steps": 40, "warmup_steps": 20, "batch_size": 16}
+        settings |= {"frames_per_batch": 10, "eval_every": 0}  # an average needs two batches
+        run = train("Pendulum-v1", compile=False, out=tmp_path / name, **settings | changes)
+        return tuple(run.policy.predict(np.eye(3, dtype=np.float32)).flat)
+
+    whole = actions("whole", {})
+    assert actions("again", {}) == whole
+    assert [name for name, changes in LEFT_OUT.items() if actions(name, changes) == whole] == []
 
 
 def test_the_clock_stands_during_an_evaluation(monkeypatch):
