@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from tensordict.nn import TensorDictModule
-
 import modularl_td3 as td3
 
 
@@ -12,8 +10,8 @@ class ScalarCritics(td3.TD3CrossRecipe):
 
     loss = "modularl_td3:ModernTD3Loss"
 
-    def make_critic(self, architecture: td3.Architecture, **options: Any) -> TensorDictModule:
-        return td3.TD3Recipe.make_critic(self, architecture, **options)
+    def critic_outputs(self) -> int:
+        return 1
 
     def loss_arguments(self) -> dict[str, Any]:
         return {name: value for name, value in super().loss_arguments().items() if name != "atoms"}

@@ -100,8 +100,8 @@ TOPICS: dict[str, dict[str, str]] = {
         "Recipe": "make_learner make_critic learning_rate derived preset_for review unused",
         "Unused": "",
         "OffPolicyRecipe": "replay_transforms make_exploration make_keeper make_pruner",
-        "ActorCriticRecipe": "make_loss make_critics loss_arguments smoothing phases "
-        "learner_arguments",
+        "ActorCriticRecipe": "make_loss make_critics critic_outputs loss_arguments smoothing "
+        "phases learner_arguments",
         "TD3Recipe": "",
         "TD3ModernRecipe": "",
         "TD3CrossRecipe": "",

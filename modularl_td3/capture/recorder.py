@@ -134,14 +134,14 @@ def as_if_compiling() -> Iterator[None]:
 class _Functions(TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
-        self._recording = recorder
+        self._recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = [*args, *(kwargs or {}).values()]
         if func in CONSTRUCTORS and tensors([one for one in given if not torch.is_tensor(one)]):
-            self._recording.note_synchronisation("use torch.stack to join tensors")
+            self._recorder.note_synchronisation("use torch.stack to join tensors")
         elif func in UNDISPATCHED_READS or (func in SPLITS and len(tensors(given)) > 1):
-            self._recording.note_synchronisation()
+            self._recorder.note_synchronisation()
         return func(*args, **(kwargs or {}))
 
 

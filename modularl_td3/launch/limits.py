@@ -7,9 +7,7 @@ import torch
 from modularl_td3.memory import require_memory
 from modularl_td3.recipes.actor_critic import ActorCriticRecipe
 from modularl_td3.recipes.base import Recipe
-from modularl_td3.recipes.fast_td3 import FastTD3Recipe
 from modularl_td3.recipes.td3 import TD3Recipe
-from modularl_td3.recipes.td3_cross import TD3CrossRecipe
 
 FLOAT = 4  # bytes
 WEIGHT = 4 * FLOAT  # itself, its gradient and Adam's two moments
@@ -18,8 +16,7 @@ WEIGHT = 4 * FLOAT  # itself, its gradient and Adam's two moments
 def require_fitting_sizes(recipe: Recipe, row_bytes: int, device: torch.device) -> None:
     networks = [recipe.hidden_sizes]
     if isinstance(recipe, ActorCriticRecipe):
-        outputs = recipe.atoms if isinstance(recipe, FastTD3Recipe | TD3CrossRecipe) else 1
-        critic = (*(recipe.critic_hidden_sizes or recipe.hidden_sizes), outputs)
+        critic = (*(recipe.critic_hidden_sizes or recipe.hidden_sizes), recipe.critic_outputs())
         networks += [critic] * (recipe.num_critics if isinstance(recipe, TD3Recipe) else 1)
     weights = sum(inputs * outputs for widths in networks for inputs, outputs in pairwise(widths))
     layers = len(networks) * recipe.history_layers * bool(recipe.history)

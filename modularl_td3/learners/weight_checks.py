@@ -18,10 +18,8 @@ class UntrainedWeights:
     """Warns once of each weight that no phase has reached, when all have run."""
 
     def __init__(self, loss: nn.Module, runners: list[PhaseRunner]) -> None:
-        self._loss, self._runners = (
-            loss,
-            [runner for runner in runners if runner.optimizer is not None],
-        )
+        self._loss = loss
+        self._runners = [runner for runner in runners if runner.optimizer is not None]
         self._trainable: list[nn.Parameter] = []
         self._checked = False
         self._named: set[str] = set()

@@ -152,7 +152,13 @@ class ActorCriticRecipe(td3.OffPolicyRecipe, section="Actor and critics"):
 
     def make_critic(self, architecture: td3.Architecture, **options: Any) -> TensorDictModule:
         widths = self.critic_hidden_sizes or self.hidden_sizes
+        if self.critic_outputs() > 1:
+            options.setdefault("outputs", self.critic_outputs())
         return super().make_critic(replace(architecture, hidden_sizes=widths), **options)
+
+    def critic_outputs(self) -> int:
+        """Return how many values a critic writes. Above 1, `critic` is passed it as `outputs`."""
+        return 1
 
     def loss_arguments(self) -> dict[str, Any]:
         """Return the keywords for `self.loss`, besides `action_spec`."""
@@ -173,7 +179,7 @@ class ActorCriticRecipe(td3.OffPolicyRecipe, section="Actor and critics"):
         rates = {"actor_lr": self.actor_lr, "critic_lr": self.critic_lr}
         lr, is_usual = self.learning_rate(), isinstance(self.optimizer, defaults.Usual)
         return {
-            "lr": None if lr == defaults.LR else lr,  # a phase may have an optimiser of its own
+            "lr": None if isinstance(lr, defaults.Usual) else lr,  # a phase may have an optimiser
             **{name: self.learning_rate(rate) for name, rate in rates.items() if rate is not None},
             "betas": self.adam_betas,
             "eps": self.adam_eps,

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import modularl_td3 as td3
-
-if TYPE_CHECKING:
-    from tensordict.nn import TensorDictModule
 
 ON_CPU = {
     "steps": 1_000_000,
@@ -102,8 +99,8 @@ class FastTD3Recipe(td3.TD3Recipe, section="Categorical critics"):
             "critic_hidden_sizes": tuple(2 * size for size in self.hidden_sizes),
         }
 
-    def make_critic(self, architecture: td3.Architecture, **options: Any) -> TensorDictModule:
-        return super().make_critic(architecture, outputs=self.atoms, **options)
+    def critic_outputs(self) -> int:
+        return self.atoms
 
     def loss_arguments(self) -> dict[str, Any]:
         if self.replay == "lap":

@@ -11,7 +11,6 @@ import modularl_td3 as td3
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from tensordict.nn import TensorDictModule
     from torch import nn
 
 
@@ -59,8 +58,8 @@ class TD3CrossRecipe(td3.TD3Recipe, section="Cross TD3"):
         alone = {"pessimism": td3.Unused(type(self).pessimism, "num_critics", "above 1")}
         return super().unused() | (alone if self.num_critics == 1 else {})
 
-    def make_critic(self, architecture: td3.Architecture, **options: Any) -> TensorDictModule:
-        return super().make_critic(architecture, outputs=self.atoms, **options)
+    def critic_outputs(self) -> int:
+        return self.atoms
 
     def loss_arguments(self) -> dict[str, Any]:
         if self.replay == "lap":

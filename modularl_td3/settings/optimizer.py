@@ -11,7 +11,7 @@ from modularl_td3.settings.declaration import setting
 class OptimizerSettings:
     section: ClassVar[str] = "Optimiser"
 
-    lr: float = setting(defaults.LR, "learning rate of Adam")
+    lr: float = setting(defaults.UsualFloat(defaults.LR), "learning rate of Adam")
     lr_decay_updates: int = setting(
         0, "updates over which the learning rates fall linearly to lr_floor; 0 keeps them constant"
     )

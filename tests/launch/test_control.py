@@ -179,10 +179,16 @@ def test_an_absurd_size_is_refused_before_anything_is_built(flags, limit, capsys
     assert f"at most {limit}" in error
 
 
+class ManyQuantiles(TD3Recipe):
+    def critic_outputs(self):
+        return 10**12
+
+
 @pytest.mark.parametrize(
     ("settings", "culprit"),
     [
         ({"hidden_sizes": (60_000,) * 900}, "hidden_sizes"),
+        ({"recipe": ManyQuantiles}, "hidden_sizes"),
         ({"batch_size": 4_000_000, "hidden_sizes": (60_000,), "num_critics": 900}, "batch_size"),
     ],
 )

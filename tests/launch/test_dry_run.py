@@ -252,6 +252,20 @@ def test_a_given_setting_never_loses_silently_to_the_loss_though_it_equals_the_d
         train(loss=Declaring, **given)
 
 
+class Descending(td3.TD3Loss):
+    def phases(self):
+        return [
+            replace(phase, optimizer=torch.optim.SGD(phase.weights(), 0.01), weights=None)
+            for phase in super().phases()
+        ]
+
+
+def test_a_loss_with_its_own_optimizers_resumes_but_takes_no_lr_not_even_the_default(train):
+    assert td3.resume(train(loss=Descending).path, steps=60).step == 60
+    with pytest.raises(td3.InputError, match="leave lr out"):
+        train(loss=Descending, lr=3e-4, out="given")
+
+
 def test_td7_runs_the_phases_of_a_subclass(train):
     class Slower(RECIPES["td7"]):
         def phases(self, loss):
