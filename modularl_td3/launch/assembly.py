@@ -26,6 +26,7 @@ from modularl_td3.recipes.base import Recipe
 from modularl_td3.recipes.off_policy import OffPolicyRecipe
 from modularl_td3.settings.fingerprints import fingerprint
 from modularl_td3.settings.import_names import import_named
+from modularl_td3.storage.folder import INHERITED_COLUMNS
 from modularl_td3.training.algorithms import Algorithm
 from modularl_td3.training.experience import Experience
 from modularl_td3.warm_start.pretrained import Pretrained
@@ -38,7 +39,7 @@ class Assembly:
     task: Task
     algorithm: Algorithm
     experience: Experience | None
-    checksums: dict[str, str]  # of what it has read, since a path may come to hold something else
+    inputs: dict[str, Any]  # what it has read, since a path may come to hold something else
 
 
 @contextmanager
@@ -83,9 +84,13 @@ def _assemble(recipe: Recipe, saved: dict[str, Any] | None, cleanup: ExitStack) 
     if task.env is not None and (recipe.workers or is_offline(recipe)) and not relabels:
         task.env.close(raise_if_closed=False)  # before others are opened in its place
     experience = None if is_offline(recipe) else _experience(recipe, task, built, cleanup)
-    checksums = {"logged_rows": fingerprint(logged.checksums)} if logged.checksums else {}
-    checksums |= {"pretrained_weights": fingerprint(pretrained.weights)} if pretrained else {}
-    return Assembly(recipe, task, built.algorithm, experience, checksums)
+    inputs = {
+        "logged_rows": logged.checksums and fingerprint(logged.checksums),
+        "pretrained_weights": pretrained and fingerprint(pretrained.weights),
+        INHERITED_COLUMNS: pretrained and pretrained.columns,
+    }
+    inputs = {name: value for name, value in inputs.items() if value}
+    return Assembly(recipe, task, built.algorithm, experience, inputs)
 
 
 def _experience(recipe: Recipe, task: Task, built: Built, cleanup: ExitStack) -> Experience:

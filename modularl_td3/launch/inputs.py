@@ -8,7 +8,7 @@ from modularl_td3.launch.resolve import Values
 from modularl_td3.settings.fingerprints import recorded
 from modularl_td3.settings.import_names import short_name
 from modularl_td3.storage.folder import RunFolder
-from modularl_td3.storage.settings_file import read_settings, write_settings
+from modularl_td3.storage.settings_file import write_settings
 
 NOT_GIVEN: Any = ...
 
@@ -19,17 +19,13 @@ def callback_entry(callback: Any) -> Values:
     return {} if callback is None else {"callback": short_name(recorded(callback))}
 
 
-def read_inputs(folder: RunFolder) -> Values:
-    return read_settings(folder.inputs) if folder.inputs.exists() else {}
-
-
 def write_inputs(folder: RunFolder, inputs: Values) -> None:
     if inputs:
         write_settings(folder.inputs, inputs)
 
 
 def require_callback_decided(folder: RunFolder, callback: Any) -> None:
-    inputs = read_inputs(folder)
+    inputs = folder.read_inputs()
     then = inputs.get("resumed_with", {}).get("callback", inputs.get("callback"))
     if callback is NOT_GIVEN and then not in (None, "none"):
         raise InputError(
@@ -40,7 +36,7 @@ def require_callback_decided(folder: RunFolder, callback: Any) -> None:
 
 def note_resume(folder: RunFolder, then: Values, now: Values) -> None:
     """Record what was passed to `resume` that may differ, so that no report pools the run."""
-    inputs = read_inputs(folder)
+    inputs = folder.read_inputs()
     changes, first = inputs.get("resumed_with", {}), {"callback": "none"} | then | inputs
     changes |= {k: v for k, v in now.items() if k in changes or v != first.get(k)}
     write_inputs(folder, inputs | ({"resumed_with": changes} if changes else {}))

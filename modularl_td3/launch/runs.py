@@ -160,7 +160,7 @@ def start(recipe: Recipe, out: str | Path | None, callback: Callback | None = No
         path = out or default_path(task, recipe.recipe, recipe.seed)
         with RunFolder.create(path) as folder:
             write_settings(folder.settings, saved)
-            inputs.write_inputs(folder, assembly.checksums | inputs.callback_entry(callback))
+            inputs.write_inputs(folder, assembly.inputs | inputs.callback_entry(callback))
             if isinstance(recipe, OffPolicyRecipe) and recipe.prefill is not None:
                 with atomic_write(folder.prefill) as file:
                     torch.save(load_tensors(recipe.prefill).clone().to_dict(), file)

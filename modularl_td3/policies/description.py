@@ -36,8 +36,9 @@ def describe(
         taken.add(tensor["name"])
     for window, fed in zip(windows, inputs[len(inputs) - len(windows) :], strict=True):
         window["feeds"] = fed["name"]
-    settings = _settings_of_run(path)
-    columns = settings.get("dataset_columns")
+    folder = _run_of(path)
+    settings = read_settings(folder.settings) if folder else {}
+    columns = folder and folder.dataset_columns()
     return {
         "inputs": inputs,
         "outputs": [action, *windows],
@@ -52,8 +53,8 @@ def _tensor(entry: Entry) -> dict[str, Any]:
     return {"name": dotted(entry.key), "shape": ["batch", *entry.shape], "dtype": entry.dtype}
 
 
-def _settings_of_run(path: Path) -> dict[str, Any]:
+def _run_of(path: Path) -> RunFolder | None:
     """A policy file that was taken out of its folder has none."""
     folder = RunFolder(path if path.is_dir() else path.parent)
     is_own = path.is_dir() or path.name in (folder.policy.name, folder.best_policy.name)
-    return read_settings(folder.settings) if is_own and folder.settings.exists() else {}
+    return folder if is_own and folder.is_run() else None

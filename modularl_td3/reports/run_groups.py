@@ -15,7 +15,7 @@ from modularl_td3.paths import shown, user_path
 from modularl_td3.reports.experiments import Settings, experiment_of, name_among, task_of
 from modularl_td3.reports.statistics import running_mean
 from modularl_td3.settings.fingerprints import DIGEST
-from modularl_td3.storage.folder import RunFolder
+from modularl_td3.storage.folder import INHERITED_COLUMNS, RunFolder
 from modularl_td3.storage.metrics_file import read_metrics
 from modularl_td3.storage.settings_file import read_settings
 from modularl_td3.suggestions import suggest
@@ -175,7 +175,8 @@ def _read_run(folder: RunFolder, label: str | None) -> RunRecord:
             f"{folder.settings} is not a run's: it needs an env or a dataset, and numbers for its "
             "limits. Give only folders that `modularl-td3 train` wrote."
         )
-    settings |= read_settings(folder.inputs) if folder.inputs.exists() else {}
+    settings |= folder.read_inputs()
+    settings.pop(INHERITED_COLUMNS, None)  # they only name what the policy observes
     for name, value in settings.items():
         # Format versions 1 and 2 stored no digest, so only one sweep's runs are known to agree.
         if name != "dataset" and re.fullmatch("<.*>", str(value)) and not re.search(DIGEST, value):

@@ -6,16 +6,18 @@ import re
 import uuid
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
 from modularl_td3.errors import InputError, RunError
 from modularl_td3.paths import as_argument, user_path
 from modularl_td3.storage.atomic import PARTIAL_FILES, writing
+from modularl_td3.storage.settings_file import read_settings
 
 LOCK_NAME, OWNER_NAME = ".lock", ".owner"
 SWEEP_SETTINGS = "sweep.toml"
+INHERITED_COLUMNS = "inherited_columns"  # an entry of inputs.toml
 
 
 class RunFolder:
@@ -82,6 +84,14 @@ class RunFolder:
 
     def is_run(self) -> bool:
         return os.path.isfile(self.settings)  # noqa: PTH113  (Path's raises without permission)
+
+    def read_inputs(self) -> dict[str, Any]:
+        return read_settings(self.inputs) if self.inputs.exists() else {}
+
+    def dataset_columns(self) -> dict[str, Any] | None:
+        """Those of the run's log, or else of the log that its `init_from` had learned from."""
+        own = read_settings(self.settings).get("dataset_columns")
+        return own or self.read_inputs().get(INHERITED_COLUMNS)
 
     def is_busy(self) -> bool:
         """Whether another process is writing the run just now."""

@@ -80,7 +80,7 @@ class Pretrained:
             earlier,
             further_settings=importable,
             critic=saved.get("critic"),
-            columns=saved.get("dataset_columns"),
+            columns=folder.dataset_columns(),
             **learned,
         )
 

@@ -13,6 +13,7 @@ from torchrl.objectives import DDPGLoss
 from modularl_td3 import InputError, Learner, OffPolicyRecipe, load_policy, make_env, resume, train
 from modularl_td3.cli import main
 from modularl_td3.launch.resolve import resolve
+from modularl_td3.policies.export import export
 from modularl_td3.storage.settings_file import read_settings
 from tests.launch.logs import TINY_OFFLINE, write_log
 from tests.recipes import own
@@ -252,3 +253,18 @@ def test_a_logs_columns_in_another_order_are_named(tmp_path):
     train(None, **options, dataset_columns={"observation": "x,v"}, out=tmp_path / "first")
     with pytest.raises(InputError, match="observation x, v, but this run v, x"):
         train(None, **options, dataset_columns={"observation": "v,x"}, init_from=tmp_path / "first")
+
+
+@pytest.mark.compiles
+def test_a_logs_columns_are_passed_on_through_runs_without_a_log(tmp_path):
+    rows = {"cos": [1, 0, 1], "sin": [0, 1, 0], "speed": [3, 4, 5], "action": [-2, 2, 0]}
+    options = TINY_OFFLINE | {"dataset": pd.DataFrame(rows | {"reward": 0, "step": [0, 1, 2]})}
+    run = train(
+        None, **options, dataset_columns={"observation": "cos,sin,speed"}, out=tmp_path / "0"
+    )
+    for name in "12":
+        run = train("Pendulum-v1", **SHAPELESS | IDLE, init_from=run.path, out=tmp_path / name)
+    export(run.path, tmp_path / "policy.h")
+    assert "cos,sin,speed" in (tmp_path / "policy.h").read_text()
+    with pytest.raises(InputError, match="observation cos, sin, speed, but this run sin, cos"):
+        train(None, **options, dataset_columns={"observation": "sin,cos,speed"}, init_from=run.path)
