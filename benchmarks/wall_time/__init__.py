@@ -1,1 +1,1 @@
-"""Return against wall time, for our recipes and SBX's."""
+"""Return against wall time, for our recipes, SBX and Stable-Baselines3."""

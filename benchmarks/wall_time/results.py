@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from benchmarks.learning import curve_panels, legend_below
 from benchmarks.tasks import SCORE_OF_ONE, score
 from modularl_td3.bench.harness import Report, number
+from modularl_td3.recipes.catalog import RECIPES
 
 ByTask = dict[str, list[dict[str, Any]]]  # one run a seed
 
@@ -38,14 +39,16 @@ def add_results(report: Report, runs: dict[str, ByTask], seeds: Sequence[int]) -
         f"The last evaluation of seeds {', '.join(map(str, seeds))}. "
         f"Each run had at least {min(shares):.0%} of its core."
     )
-    ends = {name: scores(runs[name])[:, -1].mean() for name in runs if name.startswith("SBX")}
-    peer, ours = max(ends, key=ends.__getitem__), runs["td3-modern"]
-    reached = seconds(ours)[scores(ours).mean(0) >= ends[peer]]
+    curves = {name: scores(by_task).mean(0) for name, by_task in runs.items()}
+    ranked = sorted(curves, key=lambda name: -curves[name][-1])
+    ours = next(name for name in ranked if name in RECIPES)
+    peer = next(name for name in ranked if name not in RECIPES)
+    reached = seconds(runs[ours])[curves[ours] >= curves[peer][-1]]
     if len(reached):
-        name = f"Time to td3-modern's first evaluation above {peer}'s last, as a share of its time"
+        name = f"Time to {ours}'s first evaluation above {peer}'s last, as a share of its time"
         report.result(name, reached[0] / seconds(runs[peer])[-1], unit="")
     else:
-        report.text(f"td3-modern does not reach the last score of {peer}.")
+        report.text(f"{ours} does not reach the last score of {peer}.")
 
 
 def plot(runs: dict[str, ByTask]) -> Figure:

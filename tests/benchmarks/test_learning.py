@@ -59,7 +59,7 @@ def test_the_clock_stands_during_an_evaluation(monkeypatch):
     assert watch.rows == [{"seconds": at, "step": at, "return": 0} for at in range(2, 13, 2)]
 
 
-def test_the_time_to_the_better_peers_last_score(tmp_path):
+def test_the_time_to_the_best_peers_last_score(tmp_path):
     def runs(*scores):
         def run(one):
             marks = enumerate(scores, 1)
@@ -69,12 +69,14 @@ def test_the_time_to_the_better_peers_last_score(tmp_path):
         return {task: [run(one)] for task, one in SCORE_OF_ONE.items()}
 
     race = {
-        "td3-modern": runs(0.1, 0.25, 0.5, 0.6),
+        "td3-modern": runs(0.4, 0.4, 0.4, 0.5),
+        "td3-cross": runs(0.1, 0.25, 0.5, 0.6),
         "SBX-TD3": runs(0, 0.9, 0, 0.2),
-        "SBX-SAC": runs(0, 0, 0.1, 0.3),
+        "SB3-TD3": runs(0, 0, 0.1, 0.3),
     }
     report = Report("race", tmp_path)
     results.add_results(report, race, seeds=[0])
     report.finish()
-    assert "SBX-SAC's last, as a share of its time | 0.75" in (tmp_path / "race.md").read_text()
+    line = "td3-cross's first evaluation above SB3-TD3's last, as a share of its time | 0.75"
+    assert line in (tmp_path / "race.md").read_text()
     assert len(results.plot(race).axes) == 5
