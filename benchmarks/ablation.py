@@ -31,3 +31,9 @@ LEFT_OUT: dict[str, dict[str, Any]] = {
     "average_updates": {"average_updates": 0},
     "lr_decay_updates": {"lr_decay_updates": 0},
 }
+# Those that the score does not miss one at a time.
+DOUBTFUL = {
+    setting: value
+    for name in ("unit_norm", "balance_action", "exploration", "saturation_penalty")
+    for setting, value in LEFT_OUT[name].items()
+}

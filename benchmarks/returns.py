@@ -10,7 +10,7 @@ import tyro
 
 import modularl_td3 as td3
 from benchmarks import RESULTS
-from benchmarks.ablation import LEFT_OUT
+from benchmarks.ablation import DOUBTFUL, LEFT_OUT
 from benchmarks.tasks import SCORE_OF_ONE, TASKS
 
 SCORED = {TASKS[name]: one for name, one in SCORE_OF_ONE.items()}
@@ -29,6 +29,7 @@ STUDIES: dict[str, dict[str, Any]] = {
     "td7": {"recipe": "td7", "env": "HalfCheetah-v5", "steps": 50_000, "eval_every": 25_000},
     "with-all": ABLATION,
     **{f"without-{name}": ABLATION | changes for name, changes in LEFT_OUT.items()},
+    "without-four": ABLATION | DOUBTFUL | {"seeds": [100, 101], "eval_episodes": 5},
 }
 
 
