@@ -19,6 +19,7 @@ STEADY = 0.8  # of a run's best evaluation
 CROSS = {"recipe": "td3-cross", "steps": 100_000, "eval_every": 10_000}
 MODERN = CROSS | {"recipe": "td3-modern"}
 ABLATION = CROSS | {"env": FOUR, "seeds": [0], "eval_every": 100_000}
+TUNING = ABLATION | {"seeds": [100, 101], "eval_every": 20_000, "eval_episodes": 5}
 STUDIES: dict[str, dict[str, Any]] = {
     "cross": CROSS | {"env": FOUR, "seeds": range(5)},
     "modern": MODERN | {"env": FOUR},
@@ -29,7 +30,7 @@ STUDIES: dict[str, dict[str, Any]] = {
     "td7": {"recipe": "td7", "env": "HalfCheetah-v5", "steps": 50_000, "eval_every": 25_000},
     "with-all": ABLATION,
     **{f"without-{name}": ABLATION | changes for name, changes in LEFT_OUT.items()},
-    "without-four": ABLATION | DOUBTFUL | {"seeds": [100, 101], "eval_episodes": 5},
+    "without-four": TUNING | DOUBTFUL,
 }
 
 
