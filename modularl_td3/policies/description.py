@@ -36,7 +36,7 @@ def describe(
         taken.add(tensor["name"])
     for window, fed in zip(windows, inputs[len(inputs) - len(windows) :], strict=True):
         window["feeds"] = fed["name"]
-    folder = _run_of(path)
+    folder = RunFolder.of_policy(path)
     settings = read_settings(folder.settings) if folder else {}
     columns = folder and folder.dataset_columns()
     return {
@@ -51,10 +51,3 @@ def describe(
 
 def _tensor(entry: Entry) -> dict[str, Any]:
     return {"name": dotted(entry.key), "shape": ["batch", *entry.shape], "dtype": entry.dtype}
-
-
-def _run_of(path: Path) -> RunFolder | None:
-    """A policy file that was taken out of its folder has none."""
-    folder = RunFolder(path if path.is_dir() else path.parent)
-    is_own = path.is_dir() or path.name in (folder.policy.name, folder.best_policy.name)
-    return folder if is_own and folder.is_run() else None

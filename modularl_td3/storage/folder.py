@@ -75,6 +75,13 @@ class RunFolder:
             )
         return folder
 
+    @classmethod
+    def of_policy(cls, path: Path) -> Self | None:
+        """Find the run that a path names, by its folder or by a policy file that is still in it."""
+        folder = cls(path if path.is_dir() else path.parent)
+        is_own = path.is_dir() or path.name in (folder.policy.name, folder.best_policy.name)
+        return folder if is_own and folder.is_run() else None
+
     @property
     def name(self) -> str:
         """For a run of a sweep, its path from the sweep's folder on."""

@@ -63,12 +63,14 @@ class Pretrained:
         folder = RunFolder.open(path) if path.is_dir() else None
         details, weights = read_policy(folder.policy if folder else path)
         actor = details.get("actor") or short_name(KINDS[details["kind"]])
+        its_run = RunFolder.of_policy(path)
         earlier = cls(
             source,
             Architecture.from_json(details["architecture"]),
             actor,
             weights,
             sample=details.get("sample"),
+            columns=its_run and its_run.dataset_columns(),
         )
         if folder is None:
             return earlier
@@ -76,13 +78,7 @@ class Pretrained:
         further = {name: saved[name] for name in FURTHER_SETTINGS if name in saved}
         importable = {name: v for name, v in further.items() if not str(v).startswith("<")}
         learned = _learned_beside_the_actor(folder) if with_critics else {}
-        return replace(
-            earlier,
-            further_settings=importable,
-            critic=saved.get("critic"),
-            columns=folder.dataset_columns(),
-            **learned,
-        )
+        return replace(earlier, further_settings=importable, critic=saved.get("critic"), **learned)
 
     @classmethod
     def _from_sb3(cls, source: str, model: SB3Model) -> Self:

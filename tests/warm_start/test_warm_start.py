@@ -245,14 +245,15 @@ def test_critics_are_matched_by_what_they_read(then, now, critic, first, second,
     assert "The critics start afresh" in capsys.readouterr().err
 
 
-def test_a_logs_columns_in_another_order_are_named(tmp_path):
+@pytest.mark.parametrize("source", ["first", "first/policy.td3"])
+def test_a_logs_columns_in_another_order_are_named(source, tmp_path):
     table = pd.DataFrame(
         {"x": [0, 1, 2], "v": [3, 4, 5], "action": [0, 1, 0], "reward": 0, "step": [0, 1, 2]}
     )
     options = TINY_OFFLINE | {"dataset": table}
     train(None, **options, dataset_columns={"observation": "x,v"}, out=tmp_path / "first")
     with pytest.raises(InputError, match="observation x, v, but this run v, x"):
-        train(None, **options, dataset_columns={"observation": "v,x"}, init_from=tmp_path / "first")
+        train(None, **options, dataset_columns={"observation": "v,x"}, init_from=tmp_path / source)
 
 
 @pytest.mark.compiles
