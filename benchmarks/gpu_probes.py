@@ -44,23 +44,28 @@ class Enough(Exception):
 def run_of(settings: dict[str, Any], device: str, callback: Any) -> None:
     with TemporaryDirectory() as folder, suppress(Enough):
         quiet = {"eval_every": 0, "checkpoint_every": 0, "seed": 0}
-        train(**settings, **quiet, device=device, out=Path(folder, "run"), callback=callback)
+        train(**settings | quiet, device=device, out=Path(folder, "run"), callback=callback)
 
 
 def agreement(device: str, _size: str, _end: float) -> Iterator[Row]:
     """Whole short runs from one seed: rollout, noise, sampling and updates."""
     for name, own in AGREEING_CASES.items():
-        settings = AGREEING | own | {"preset": False, "bf16": False, "tf32": False}
-        (first, eager), (_, compiled) = (
-            first_and_last_weights(settings | {"compile": compile}, device)
-            for compile in (False, True)
-        )
-        share = ((compiled - eager).abs().mean() / (eager - first).abs().mean()).item()
+        settings = AGREEING | own | {"preset": False, "bf16": False}
+        share = compiled_against_eager(settings, device)
         yield (
             f"{name}, weights after {settings['steps']} steps",
             "passed" if share <= MOST_MEAN_DIFFERENCE else "failed",
             f"they differ by {share:.1e} of the way that they moved",
         )
+
+
+def compiled_against_eager(settings: dict[str, Any], device: str) -> float:
+    """Return how far apart the two runs' last weights are, as a share of how far they moved."""
+    (first, eager), (_, compiled) = (
+        first_and_last_weights(settings | {"compile": compile, "tf32": False}, device)
+        for compile in (False, True)
+    )
+    return ((compiled - eager).abs().mean() / (eager - first).abs().mean()).item()
 
 
 def first_and_last_weights(settings: dict[str, Any], device: str) -> list[torch.Tensor]:

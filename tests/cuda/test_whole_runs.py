@@ -8,6 +8,11 @@ from torch.nn.utils import parameters_to_vector
 from torch.testing import assert_close
 
 import modularl_td3 as td3
+from benchmarks.gpu_probes import (
+    MOST_MEAN_DIFFERENCE,
+    compiled_against_eager,
+    first_and_last_weights,
+)
 from modularl_td3.policies.export import export
 from tests.compatibility.stored_envs import Stripe
 from tests.launch.logs import TINY_OFFLINE, write_log
@@ -23,7 +28,6 @@ pytestmark = [
 ]
 
 DEVICE = "cuda"
-FLOAT32 = {"device": DEVICE, "tf32": False}
 RUNS = {
     **{name: settings | {"recipe": name} for name, settings in CASES.items()},
     "lstm": TINY_REPLAY | {"env": "PendulumNoVel-v1", "recurrent": "lstm", "sequence_length": 4},
@@ -32,27 +36,10 @@ RUNS = {
 }
 
 
-def trained(out, **settings):
-    """Return the run, its weights after the first batch, and its last ones."""
-    weights = []
-
-    def note(run):
-        weights.append(parameters_to_vector(run.learner.loss.parameters()).detach())
-
-    return td3.train(out=out, callback=note, **settings), weights[0], weights[-1]
-
-
-def assert_moved_alike(first, last, other):
-    """A wrong kernel, or other noise, moves a weight by the learning rate at every update."""
-    assert (other - last).abs().mean() < 0.02 * (last - first).abs().mean()
-
-
 @pytest.mark.parametrize("name", RUNS)
-def test_a_compiled_run_ends_where_the_eager_one_does(name, tmp_path):
-    settings = RUNS[name] | FLOAT32 | {"steps": 160} | ({"bf16": False} if "fast" in name else {})
-    _, first, eager = trained(tmp_path / "eager", **settings)
-    _, _, compiled = trained(tmp_path / "compiled", **settings | {"compile": True})
-    assert_moved_alike(first, eager, compiled)
+def test_a_compiled_run_ends_where_the_eager_one_does(name):
+    settings = RUNS[name] | {"steps": 160} | ({"bf16": False} if "fast" in name else {})
+    assert compiled_against_eager(settings, DEVICE) < MOST_MEAN_DIFFERENCE
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -70,20 +57,19 @@ def test_a_run_resumes_and_its_policy_loads_on_the_cpu(name, tmp_path):
 
 
 def test_an_offline_run_and_its_export(tmp_path):
-    settings = TINY_OFFLINE | FLOAT32 | {"env": None, "recipe": "td3-bc", "steps": 24}
+    settings = TINY_OFFLINE | {"env": None, "recipe": "td3-bc", "steps": 24}
     settings["dataset"] = write_log(tmp_path / "log.npz")
-    _, first, eager = trained(tmp_path / "eager", **settings)
-    run, _, compiled = trained(tmp_path / "compiled", **settings | {"compile": True})
-    assert_moved_alike(first, eager, compiled)
+    assert compiled_against_eager(settings, DEVICE) < MOST_MEAN_DIFFERENCE
+    run = td3.train(out=tmp_path / "run", device=DEVICE, **settings | {"compile": True})
     export(run.path, file := tmp_path / "policy.pt2")
     observations = torch.randn(5, 3)
     exported = torch.export.load(file).module()(observations)
     assert_close(exported.detach().numpy(), run.policy.predict(observations.numpy()))
 
 
-def test_workers_on_the_cpu_feed_a_learner_on_the_gpu(tmp_path):
+def test_workers_on_the_cpu_feed_a_learner_on_the_gpu():
     settings = TINY_REPLAY | {"env": "Pendulum-v1", "workers": 2, "compile": True, "steps": 200}
-    _, first, last = trained(tmp_path, device=DEVICE, **settings)
+    first, last = first_and_last_weights(settings, DEVICE)
     assert last.device.type == DEVICE and last.isfinite().all() and not torch.equal(first, last)
 
 
