@@ -1,4 +1,5 @@
 import importlib
+import os
 import secrets
 
 import pytest
@@ -43,6 +44,14 @@ def ray_token():
     """Without one, Ray writes a token into the home folder. A process keeps its first for ever."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_wait_for_the_disk():
+    """Only a power cut would show the difference. A bad descriptor still fails."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", os.fstat)
         yield
 
 
