@@ -28,7 +28,7 @@ STUDIES: dict[str, dict[str, Any]] = {
     "others": CROSS | {"env": [*OTHERS, "Humanoid-v5"], "seeds": [0]},
     "long": CROSS | {"env": FOUR, "seeds": [0], "steps": 400_000},
     "td7": {"recipe": "td7", "env": "HalfCheetah-v5", "steps": 50_000, "eval_every": 25_000},
-    "with-all": ABLATION,
+    "two-steps": CROSS | {"env": FOUR, "seeds": [5, 6, 7], "n_steps": 2},
     **{f"without-{name}": ABLATION | changes for name, changes in LEFT_OUT.items()},
     "without-four": TUNING | DOUBTFUL,
 }
