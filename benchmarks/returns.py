@@ -18,17 +18,20 @@ FOUR, OTHERS = [*SCORED], [TASKS[name] for name in ("LunarLander", "finger-spin"
 STEADY = 0.8  # of a run's best evaluation
 CROSS = {"recipe": "td3-cross", "steps": 100_000, "eval_every": 10_000}
 MODERN = CROSS | {"recipe": "td3-modern"}
-ABLATION = CROSS | {"env": FOUR, "seeds": [0], "eval_every": 100_000}
+# The ablations start from here, as its runs take two thirds of the time.
+ONE_UPDATE = CROSS | {"env": FOUR, "updates_per_step": 1, "lr_decay_updates": 100_000}
+ABLATION = ONE_UPDATE | {"seeds": [0], "eval_every": 100_000}
 TUNING = ABLATION | {"seeds": [100, 101], "eval_every": 20_000, "eval_episodes": 5}
 STUDIES: dict[str, dict[str, Any]] = {
-    "cross": CROSS | {"env": FOUR, "seeds": range(5)},
-    "modern": MODERN | {"env": FOUR},
-    "ant": MODERN
-    | {"env": "Ant-v5", "recipe": None, "grid": {"recipe": ["td3-modern", "td3-cross"]}},
-    "others": CROSS | {"env": [*OTHERS, "Humanoid-v5"], "seeds": [0]},
-    "long": CROSS | {"env": FOUR, "seeds": [0], "steps": 400_000},
+    "cross": CROSS | {"env": FOUR, "seeds": range(10, 15)},
+    "cross-ant": CROSS | {"env": "Ant-v5", "seeds": range(10, 13)},
+    "modern": MODERN | {"env": FOUR, "seeds": [0]},
+    "modern-ant": MODERN | {"env": "Ant-v5"},
+    "others": CROSS | {"env": [*OTHERS, "Humanoid-v5"], "seeds": [10]},
+    "long": CROSS | {"env": FOUR, "seeds": [10], "steps": 400_000},
     "td7": {"recipe": "td7", "env": "HalfCheetah-v5", "steps": 50_000, "eval_every": 25_000},
-    "two-steps": CROSS | {"env": FOUR, "seeds": [5, 6, 7], "n_steps": 2},
+    "one-update": ONE_UPDATE | {"seeds": range(5)},
+    "two-steps": ONE_UPDATE | {"seeds": [5, 6, 7], "n_steps": 2},
     **{f"without-{name}": ABLATION | changes for name, changes in LEFT_OUT.items()},
     "without-four": TUNING | DOUBTFUL,
 }
@@ -44,7 +47,7 @@ def main(
 
     Args:
         studies: "others" needs gymnasium[box2d], shimmy[dm-control] and gym-electric-motor.
-        seeds: in place of each study's own, which are 0 to 2 for most.
+        seeds: in place of each study's own.
         report: train nothing.
         out: the folder for the runs, the tables and the plots.
     """

@@ -7,7 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.ablation import LEFT_OUT
 from benchmarks.tasks import SCORE_OF_ONE, score
 from benchmarks.wall_time import entrant, results
-from modularl_td3 import train
+from modularl_td3 import TD3CrossRecipe, train
 from modularl_td3.bench.harness import Report
 
 
@@ -28,7 +28,9 @@ def test_the_arithmetic_of_a_step_on_half_cheetah(tmp_path):
 
     measured = [gigaflop(recipe) for recipe in ("td3", "td3-modern", "td7")]
     assert measured == pytest.approx([0.42, 0.06, 2.6], rel=0.1)
-    assert gigaflop("td3-cross") == pytest.approx(0.22, rel=0.1)
+    cross = gigaflop("td3-cross") * TD3CrossRecipe.updates_per_step  # the others have one a step
+    assert cross == pytest.approx(1.75 * 0.22, rel=0.1)
+    assert cross < measured[0]
 
 
 def test_each_ablation_learns_another_policy(tmp_path):
