@@ -28,6 +28,7 @@ STUDIES: dict[str, dict[str, Any]] = {
     "modern": MODERN | {"env": FOUR, "seeds": [0]},
     "modern-ant": MODERN | {"env": "Ant-v5"},
     "others": CROSS | {"env": [*OTHERS, "Humanoid-v5"], "seeds": [10]},
+    "longer-warmup": CROSS | {"env": TASKS["finger-spin"], "seeds": [10], "warmup_steps": 10_000},
     "long": CROSS | {"env": FOUR, "seeds": [10], "steps": 400_000},
     "td7": {"recipe": "td7", "env": "HalfCheetah-v5", "steps": 50_000, "eval_every": 25_000},
     "one-update": ONE_UPDATE | {"seeds": range(5)},
@@ -46,7 +47,8 @@ def main(
     """Train what is missing, and print every run's return.
 
     Args:
-        studies: "others" needs gymnasium[box2d], shimmy[dm-control] and gym-electric-motor.
+        studies: "others" needs gymnasium[box2d], shimmy[dm-control] and gym-electric-motor,
+            and "longer-warmup" the second of these.
         seeds: in place of each study's own.
         report: train nothing.
         out: the folder for the runs, the tables and the plots.
