@@ -18,7 +18,7 @@ FOUR, OTHERS = [*SCORED], [TASKS[name] for name in ("LunarLander", "finger-spin"
 STEADY = 0.8  # of a run's best evaluation
 CROSS = {"recipe": "td3-cross", "steps": 100_000, "eval_every": 10_000}
 MODERN = CROSS | {"recipe": "td3-modern"}
-# The ablations start from here, as its runs take two thirds of the time.
+# The ablations start from here, as its runs are quicker.
 ONE_UPDATE = CROSS | {"env": FOUR, "updates_per_step": 1, "lr_decay_updates": 100_000}
 ABLATION = ONE_UPDATE | {"seeds": [0], "eval_every": 100_000}
 TUNING = ABLATION | {"seeds": [100, 101], "eval_every": 20_000, "eval_episodes": 5}
