@@ -1,13 +1,16 @@
 """Estimates over seeds, as Agarwal et al. (2021) recommend them for a handful of runs."""
 
+import math
 from collections.abc import Sequence
 from functools import cache, lru_cache
+from itertools import combinations
 
 import numpy as np
 from scipy import stats
 
 RESAMPLES = 9999
 ENDS = [249, 9749]  # the 250th and the 9,750th of them bound the middle 95%
+MOST_SPLITS = 200_000  # enough for ten seeds a side
 
 Tasks = Sequence[np.ndarray]  # for each task, the scores of its seeds
 
@@ -59,8 +62,15 @@ def chance_of_beating(scores: np.ndarray, others: np.ndarray) -> tuple[float, fl
     True
     """
     wins, p_value = stats.mannwhitneyu(scores, others)
-    all_tie = np.ptp(np.concatenate([scores, others])) == 0
-    return float(wins) / (len(scores) * len(others)), 1.0 if all_tie else float(p_value)
+    fewer, more = sorted([scores, others], key=len)
+    ranks = stats.rankdata(np.concatenate([fewer, more]))
+    if np.ptp(ranks) == 0:
+        p_value = 1
+    elif len(set(ranks)) < len(ranks) and math.comb(len(ranks), len(fewer)) <= MOST_SPLITS:
+        # With ties SciPy takes a normal approximation, whose p is too small for few seeds.
+        sums = np.array([sum(split) for split in combinations(ranks.tolist(), len(fewer))])
+        p_value = min(1, 2 * np.mean(sums >= sums[0]), 2 * np.mean(sums <= sums[0]))
+    return float(wins) / (len(scores) * len(others)), float(p_value)
 
 
 def running_mean(values: np.ndarray, window: int) -> np.ndarray:

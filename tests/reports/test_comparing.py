@@ -11,6 +11,7 @@ from modularl_td3.errors import InputError
 from modularl_td3.reports import plots
 from modularl_td3.reports.report import report
 from modularl_td3.reports.run_groups import find_runs, group_runs
+from modularl_td3.reports.statistics import chance_of_beating
 from modularl_td3.reports.summary import summarise
 from tests.reports.table import drawn, rows
 
@@ -43,6 +44,20 @@ def test_the_chance_of_beating_and_the_best_run(two_groups, capsys):
     assert (slow["iqm"], slow["low"], slow["high"], slow["baseline"]) == ("3.0", "1.0", "5.0", "")
     assert (fast["baseline"], float(fast["beats_baseline"])) == ("td3 tau=0.005", 6 / 9)
     assert (slow["best_run"], fast["best_run"], fast["seeds"]) == ("runs/4", "runs/5", "3")
+
+
+@pytest.mark.parametrize(
+    ("scores", "others", "p_value"),
+    [
+        ([1, 1, 1], [0, 0, 0], 2 / 20),  # one of 20 splits has all the ones on this side
+        ([1, 2, 3], [9, 9, 9], 2 / 20),
+        ([0] * 9, [1], 2 / 10),
+        ([1, 1, 1, 1, 0], [1, 0, 0, 0, 0], 2 * (25 + 1) / 252),  # four of the five ones, or all
+        ([7] * 30, [7] * 30, 1),
+    ],
+)
+def test_equal_scores_do_not_overstate_a_difference(scores, others, p_value):
+    assert chance_of_beating(np.array(scores), np.array(others))[1] == pytest.approx(p_value)
 
 
 def test_another_baseline_and_lower_is_better(two_groups, capsys):
