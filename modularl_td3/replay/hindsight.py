@@ -137,6 +137,7 @@ class Hindsight:
             return {}
         with leaving_their_envs_alone(self._reward, self._terminated):
             self._require_the_real_rewards(steps)
+            self._require_the_real_endings(steps)
             return self._copies(steps, last)
 
     def _copies(self, steps: Columns, last: Tensor) -> Columns:
@@ -185,20 +186,25 @@ class Hindsight:
     def _require_the_real_rewards(self, steps: Columns) -> None:
         """Or copies and real steps would be at odds."""
         given, achieved, goal = steps[REWARD].flatten().float(), steps[ACHIEVED], steps[NEXT_GOAL]
-        computed = self._reward(achieved, goal).float()
-        wrong = (~computed.isclose(given, rtol=1e-3, atol=1e-4)).nonzero()[:, 0]
-        for side in (-1, 1) * achieved.is_floating_point():
-            if len(wrong):
-                near, aim = achieved[wrong], goal[wrong]
-                nudged = near + side * NUDGE * (near - aim).sign() * (near.abs() + aim.abs())
-                again = self._reward(nudged, aim).float()
-                wrong = wrong[~again.isclose(given[wrong], rtol=1e-3, atol=1e-4)]
-        if len(wrong):
+        if len(wrong := _differing(self._reward, achieved, goal, given)):
+            computed = self._reward(achieved[wrong], goal[wrong])
             raise InputError(
                 f"A step's reward is {given[wrong[0]]:g}, but compute_reward gives "
-                f"{computed[wrong[0]]:g} for its goals and an empty info, so relabelled steps "
+                f"{computed[0].float():g} for its goals and an empty info, so relabelled steps "
                 "would get wrong rewards. Put all that the reward depends on into achieved_goal. "
                 "If a wrapper changes rewards or goals, give it a compute_reward that does too."
+            )
+
+    def _require_the_real_endings(self, steps: Columns) -> None:
+        """Only where the episode went on, as a crash may end one whatever the goal."""
+        went_on = ~steps[DONE].flatten().bool()
+        if self._terminated is None or not went_on.any():
+            return
+        achieved, goal = steps[ACHIEVED][went_on], steps[NEXT_GOAL][went_on]
+        if len(_differing(self._terminated, achieved, goal, goal.new_zeros(len(goal)).float())):
+            raise InputError(
+                "An episode went on after a step for whose goals compute_terminated is true, so "
+                "relabelled steps would end too early. Make it agree with the environment's step."
             )
 
     def _as_batch(self, rows: Columns) -> TensorDictBase:
@@ -206,3 +212,15 @@ class Hindsight:
             lengths = {STEPS: self._no_rows[REWARD].long().reshape(0, 1)}
             rows = self._no_rows | (lengths if self._nstep.n_steps > 1 else {})
         return TensorDict(rows, batch_size=[len(rows.get(GOAL, ()))])
+
+
+def _differing(function: OnGoals, achieved: Tensor, goal: Tensor, given: Tensor) -> Tensor:
+    """Return the rows for which the function does not give `given`, even with nudged goals."""
+    rows = torch.arange(len(given), device=given.device)
+    for side in (0, -1, 1) if achieved.is_floating_point() else (0,):
+        if len(rows):
+            near, aim = achieved[rows], goal[rows]
+            if side:
+                near = near + side * NUDGE * (near - aim).sign() * (near.abs() + aim.abs())
+            rows = rows[~function(near, aim).float().isclose(given[rows], rtol=1e-3, atol=1e-4)]
+    return rows

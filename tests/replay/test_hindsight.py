@@ -169,6 +169,15 @@ def test_one_odd_reward_in_a_hundred_thousand_is_named():
         Hindsight(reward, goals=1)(steps)
 
 
+def test_an_ending_that_the_real_episode_lacks_is_named():
+    steps = stream(2, 30, ending=0)
+    steps["next", "achieved_goal"][1, 5], steps["next", "reward"][1, 5] = FAR, 0
+    with pytest.raises(InputError, match=r"went on after .* compute_terminated is true"):
+        relabelled(Hindsight(reward, reached), steps, 5)
+    steps["next", "done"][1, 5] = steps["next", "terminated"][1, 5] = True
+    assert len(relabelled(Hindsight(reward, reached, goals=1), steps, 5)) == 60
+
+
 def test_rewards_that_compute_reward_does_not_give_are_named():
     steps = stream(2, 30)
     steps["next", "reward"] *= 10
