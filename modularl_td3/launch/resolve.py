@@ -61,10 +61,15 @@ def resolve(*layers: Mapping[str, Any], resuming: bool = False) -> Recipe:
             "Lower it."
         )
 
-    used = [key for key in applied(recipe) if origins.get(key) == 0 and key not in adopted]
-    if used and not recipe.quiet:
-        listed = ", ".join(f"{key} {as_text(getattr(recipe, key))}" for key in used)
-        console.print(f"Preset for {name} on {env} (--no-preset drops it): {listed}")
+    ungiven = {key: value for key, value in applied(recipe).items() if origins.get(key) == 0}
+    usual = defaults_of(kind)
+    changed = {k: v for k, v in ungiven.items() if k in adopted and v != usual[k]}
+    for title, shown in (
+        (f"Preset for {name} on {env} (--no-preset drops it)", without(ungiven, adopted)),
+        (f"With init_from, in place of the defaults of {name}", changed),
+    ):
+        if shown and not recipe.quiet:
+            console.print(f"{title}: " + ", ".join(f"{k} {as_text(v)}" for k, v in shown.items()))
     return recipe
 
 

@@ -37,7 +37,7 @@ class TD3CrossRecipe(td3.TD3Recipe, section="Cross TD3"):
     steps: int = 100_000
     hidden_sizes: tuple[int, ...] = (128, 128)
     critic_hidden_sizes: tuple[int, ...] | None = (128, 128, 128)
-    batch_norm = True
+    batch_norm: bool = True
     normalize = True
     balance_action = True
     batch_size = 128
@@ -57,7 +57,10 @@ class TD3CrossRecipe(td3.TD3Recipe, section="Cross TD3"):
 
     def unused(self) -> dict[str, td3.Unused]:
         alone = {"pessimism": td3.Unused(type(self).pessimism, "num_critics", "above 1")}
-        return super().unused() | (alone if self.num_critics == 1 else {})
+        unused = super().unused() | (alone if self.num_critics == 1 else {})
+        if not (self.batch_norm or self.layer_norm):
+            unused["unit_norm"] = td3.Unused(False, "batch_norm", "true, or layer_norm is")
+        return unused
 
     def critic_outputs(self) -> int:
         return self.atoms

@@ -51,6 +51,12 @@ def test_hidden_units_keep_norm_1_and_the_policy_exports(unit_norm, tmp_path):
     assert_close(found, torch.from_numpy(run.policy.predict(seen.numpy())))
 
 
+def test_unit_norm_without_a_normalisation_is_refused_at_once(tmp_path):
+    with pytest.raises(td3.InputError, match="unit_norm has no effect unless batch_norm is true"):
+        td3.train("Pendulum-v1", **CROSS, batch_norm=False, unit_norm=True, out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
 @pytest.mark.parametrize(
     ("rewards", "ending", "edge"),
     [

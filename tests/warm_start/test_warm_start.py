@@ -269,3 +269,16 @@ def test_a_logs_columns_are_passed_on_through_runs_without_a_log(tmp_path):
     assert "cos,sin,speed" in (tmp_path / "policy.h").read_text()
     with pytest.raises(InputError, match="observation cos, sin, speed, but this run sin, cos"):
         train(None, **options, dataset_columns={"observation": "sin,cos,speed"}, init_from=run.path)
+
+
+@pytest.mark.parametrize("recipe", ["td3", "td3-modern", "td3-cross", "td3-dense", "fast-td3"])
+def test_a_recipe_goes_on_from_plain_networks_and_says_what_it_gives_up(
+    recipe, first, second, capsys
+):
+    first()
+    capsys.readouterr()
+    assert second(recipe=recipe, quiet=False).learner.critic_updates
+    said = capsys.readouterr().err
+    assert f"in place of the defaults of {recipe}: " in said
+    assert ("batch_norm False" in said) == (recipe == "td3-cross")
+    assert ("layer_norm False" in said) == (recipe == "td3-modern")
