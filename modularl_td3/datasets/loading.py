@@ -73,8 +73,8 @@ def load_transitions(
             set: its folder, the id of a local one, or a `MinariDataset`.
         columns: the names of the columns or arrays for "observation", "action", "reward",
             "next_observation", "next_action", "terminated", "truncated", "done", "episode" and
-            "step". Each is a name, a `*` pattern or a list of them, and for a Dict observation a
-            dict of those. The defaults are D4RL's names and the roles' own.
+            "step". Each is a name, in a table also a `*` pattern, or a list of them, and for a Dict
+            observation a dict of those. The defaults are D4RL's names and the roles' own.
         reward: for a table without a reward, a function from the whole DataFrame to one number a
             row, or its name as "module:function".
         time_format: how the "step" column writes its times, such as "%d/%m/%Y %H:%M:%S". It is

@@ -15,7 +15,7 @@ PENDULUM = SMALL | {"steps": 20_000, "gamma": 0.98, "prune_start": 5000, "prune_
 
 
 class TD3Recipe(td3.ActorCriticRecipe, section="TD3"):
-    """The recipe `td3`, with the defaults of the authors' code.
+    """The recipe `td3`, with the defaults of the authors' code but a shorter warm-up.
 
     >>> class Ensemble(td3.TD3Recipe):
     ...     num_critics = 5

@@ -1,5 +1,6 @@
 """Stopping a run, watching it, and what it refuses at once."""
 
+import math
 import signal
 import sys
 
@@ -197,20 +198,13 @@ def test_sizes_that_are_too_much_together_are_refused(settings, culprit, run_tin
         run_tiny(**settings)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        *("num_envs", "workers", "batch_size", "frames_per_batch", "eval_episodes"),
-        *("hidden_sizes", "critic_hidden_sizes", "history", "history_layers", "history_size"),
-        *("num_critics", "atoms", "n_steps", "epochs"),
-        *("updates_per_step", "recent_updates_per_step", "success_updates_per_step"),
-    ],
-)
-def test_every_recipe_has_the_limit_that_the_manual_states(name):
+def test_the_manual_states_every_limit_of_every_recipe():
     rows = (ROOT / "docs" / "runs.md").read_text().splitlines()
-    declared = [known[name] for known in map(settings_of, RECIPES.values()) if name in known]
-    (limit,) = {setting.rule.most for setting in declared}
-    assert any(f"`{name}`" in row and f"| {limit:,} |" in row for row in rows)
+    declared = [item for kind in RECIPES.values() for item in settings_of(kind).items()]
+    limited = {name for name, known in declared if 1 < known.rule.most < math.inf}
+    assert len(limited) > 20
+    for name, limit in {(name, known.rule.most) for name, known in declared if name in limited}:
+        assert any(f"`{name}`" in row and f"| {limit:,} |" in row for row in rows), name
 
 
 def test_an_own_setting_does_not_get_the_limit_of_another_recipes():
